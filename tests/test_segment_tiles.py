@@ -1,0 +1,102 @@
+"""Rows placed against the edges of the segment engine's tiles."""
+
+import pytest
+import torch
+from helpers import check_segments, randn
+from patterns import powerlaw_lengths, segments, star_lengths, uniform_lengths
+
+PER_THREAD = 17
+TILE_ELEMENTS = 256 * PER_THREAD
+EXCHANGE_TILES = 64  # a row across more tiles than this is read twice
+
+all_heads = pytest.mark.parametrize("heads", [1, 2, 3, 5, 8, 32, 33, 70])
+
+
+def tile_entries(heads):
+    return TILE_ELEMENTS >> (min(heads, 32) - 1).bit_length()
+
+
+def check(lengths, heads, device, dtype=torch.float32, label="", index_dtype=torch.int64):
+    ptr, index = segments(lengths, device, index_dtype)
+    check_segments(randn((len(index), heads), device, dtype), index, label, ptr=ptr)
+
+
+@all_heads
+def test_rows_ending_around_tile_edges(device, dtype, heads):
+    tile = tile_entries(heads)
+    for shift in (-1, 0, 1):
+        ends = torch.tensor([0, 5, tile + shift, 2 * tile + shift, 2 * tile + 9, 5 * tile + shift])
+        check(ends.diff(), heads, device, dtype, f"shift={shift}")
+
+
+@all_heads
+def test_short_overhangs(device, heads):
+    """A row that begins `reach` entries before each edge, and one that ends as far after it."""
+    tile = tile_entries(heads)
+    reaches = [r for r in (1, 2, 16, 17, 18, 31, 32, 33, 64, 65, 128, 129, 257) if r < tile // 2]
+    ends = [0]
+    for i, reach in enumerate(reaches):
+        first, second = (2 * i + 1) * tile, (2 * i + 2) * tile
+        ends += [first - reach, first + 1, second - 1, second + reach]
+    check(torch.tensor(ends).diff(), heads, device)
+
+
+@all_heads
+def test_equal_rows_around_a_threads_share(device, heads):
+    for length in (1, 2, PER_THREAD - 1, PER_THREAD, PER_THREAD + 1, 32 * PER_THREAD):
+        check([length] * (2 * tile_entries(heads) // length + 2), heads, device, label=length)
+
+
+@all_heads
+def test_long_runs_of_empty_rows(device, heads):
+    tile, gap = tile_entries(heads), [0] * (3 * TILE_ELEMENTS)
+    # Runs at the start, inside a tile, exactly on an edge, just past one, and at the end.
+    lengths = [*gap, 3, *gap, tile - 3, *gap, tile + 1, *gap, 2, *gap]
+    for index_dtype in (torch.int32, torch.int64):
+        check(lengths, heads, device, index_dtype=index_dtype)
+    check(torch.randint(1, 4, (50_000,)) * (torch.rand(50_000) < 0.03), heads, device)
+
+
+@all_heads
+def test_adjacent_very_long_rows(device, heads):
+    tile = tile_entries(heads)
+    limit = EXCHANGE_TILES * tile
+    if device.type == "cpu":
+        check([3, limit // 4 + 1, limit // 4, 0, 2], heads, device)
+        return
+    # Aligned rows across 63, 64 and 65 tiles, then unaligned ones, then some far longer.
+    lengths = [limit - tile, limit, limit + 1, limit - tile, limit - 1, limit, 0, 2]
+    lengths += [3 * limit + 5, 2 * limit, 1, limit + tile, 3 * tile]
+    for dtype in (torch.bfloat16, torch.float32, torch.float64):
+        check(lengths, heads, device, dtype)
+
+
+@pytest.mark.parametrize("heads", [1, 3])
+def test_rows_around_the_chunk_of_a_thread(device, heads):
+    check([65_535, 65_536, 65_537, 0, 131_073, 1], heads, device)
+
+
+def test_every_short_length_and_head_count(device, dtype):
+    for heads in [*range(1, 19), 31, 64, 65]:
+        check(torch.randperm(36), heads, device, dtype, f"heads={heads}")
+
+
+DISTRIBUTIONS = {
+    "deg4": lambda entries: uniform_lengths(entries // 4, 4),
+    "deg32": lambda entries: uniform_lengths(entries // 32, 32),
+    "deg512": lambda entries: uniform_lengths(entries // 512, 512),
+    "powerlaw": lambda entries: powerlaw_lengths(entries // 16, entries // 2),
+    "star": lambda entries: star_lengths(entries // 8),
+}
+
+
+@pytest.mark.parametrize("name", DISTRIBUTIONS)
+@pytest.mark.parametrize(("heads", "dtype"), [(1, torch.float32), (8, torch.bfloat16)], ids=str)
+def test_degree_distributions(device, name, heads, dtype):
+    # On a GPU, more tiles than are resident at once.
+    elements = 2**23 if device.type == "cuda" else 2**17
+    lengths = DISTRIBUTIONS[name](elements // heads)
+    ptr, index = segments(lengths, device, torch.int32)
+    src = randn((len(index), heads), device, dtype)
+    check_segments(src, index, "ptr", ptr=ptr)
+    check_segments(src, index[torch.randperm(len(index), device=device)], "unsorted")
