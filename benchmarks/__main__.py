@@ -1,0 +1,145 @@
+"""Time torch_gradops against the memory limit and its peers, and check it against float64.
+
+Each line gives our median time, its percentage of the limit / the target, the speed-up over the
+best peer, the error and the verdict. The exit status is 1 if a case was wrong or raised.
+"""
+
+import argparse
+import collections
+import math
+import os
+import re
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from benchmarks.case import Case, Settings
+from benchmarks.catalog import DTYPE_NAMES, list_cases
+from benchmarks.harness import Harness
+from benchmarks.peers import PEER_NAMES, is_installed
+from benchmarks.report import ResultsFile, describe_run, format_row
+from benchmarks.timing import synchronize
+from benchmarks.warm import warm_compile_cache
+
+MIN_REPEATS = 9
+
+
+def _names(text: str, known: tuple[str, ...]) -> list[str]:
+    names = text.split(",")
+    if not set(names) <= set(known):
+        raise argparse.ArgumentTypeError(f"got {text}, expected some of {','.join(known)}")
+    return names
+
+
+def _peers(text: str) -> list[str] | None:
+    return None if text == "all" else [] if text == "none" else _names(text, PEER_NAMES)
+
+
+def _dtypes(text: str) -> list[str]:
+    return _names(text, DTYPE_NAMES)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("--device", help="default: cuda if present, else cpu")
+    add("--suite", choices=("gpu", "cpu"), help="which cases and targets; default: the device's")
+    add("--filter", action="append", default=[], metavar="REGEX", help="repeat to add cases")
+    add("--exclude", action="append", default=[], metavar="REGEX", help="repeat to drop cases")
+    add("--dtypes", type=_dtypes, help="default: float32,bfloat16 and any that a filter names")
+    add("--peers", type=_peers, help=f"all (default), none, or some of {','.join(PEER_NAMES)}")
+    add("--list", action="store_true", help="print the selected cases and stop")
+    add("--json", type=Path, metavar="FILE", help="write results here, after every case")
+    add("--graphs", type=Path, metavar="DIR", help="add cases for its .npz and .mtx patterns")
+    add("--budget", type=float, default=math.inf, metavar="SECONDS", help="start no case later")
+    add("--peer-seconds", type=float, default=1.0, help="stop sampling a slow peer after this")
+    add("--repeats", type=int, default=11, help=f"samples per contestant, at least {MIN_REPEATS}")
+    add("--shrink", type=int, default=1, metavar="N", help="N times less data, for smoke tests")
+    add("--jobs", type=int, default=1, metavar="N", help="first compile the peers in N processes")
+    add("--restarts", type=int, default=3, help="how many device faults to carry on after")
+    add("--resume-at", type=int, default=0, help=argparse.SUPPRESS)
+    return parser
+
+
+def _device_works(device: torch.device) -> bool:
+    try:
+        synchronize(device)
+    except RuntimeError:
+        return False
+    return True
+
+
+def _restart(args: argparse.Namespace, next_case: int, seconds_left: float) -> None:
+    """A device fault spoils the process's CUDA context for good, so carry on in a new process."""
+    print("device fault: restarting at the next case", flush=True)
+    state = [f"--resume-at={next_case}", f"--restarts={args.restarts - 1}", "--jobs=1"]
+    command = [sys.executable, "-m", "benchmarks", *sys.argv[1:], *state]
+    os.execv(sys.executable, [*command, f"--budget={seconds_left}"])
+
+
+def _run(args: argparse.Namespace, settings: Settings, cases: list[Case]) -> int:
+    deadline = time.monotonic() + args.budget
+    if args.jobs > 1:
+        compiling = [case for case in cases if "compiled" in case.select_peers(args.peers)]
+        warm_compile_cache(compiling, settings, args.jobs, args.budget / 2)
+
+    harness = Harness(settings.device, args.repeats, args.peer_seconds)
+    run = describe_run(settings, harness.bandwidth)
+    results = ResultsFile(args.json, run, append=args.resume_at > 0) if args.json else None
+    copy = f", copy {harness.bandwidth / 1e12:.3f} TB/s" if harness.bandwidth else ""
+    print(f"{run['device']}, torch {torch.__version__}{copy}", flush=True)
+    wanted = {peer for case in cases for peer in case.select_peers(args.peers)}
+    if absent := sorted(peer for peer in wanted if not is_installed(peer)):
+        print(f"peers not installed: {', '.join(absent)}")
+
+    counts: collections.Counter[str] = collections.Counter()
+    name_width = max(len(case.name) for case in cases)
+    for number, case in enumerate(cases[args.resume_at :], args.resume_at):
+        started = time.monotonic()
+        if started > deadline:
+            break
+        row = harness.run(case, args.peers)
+        row["case_seconds"] = round(time.monotonic() - started, 2)
+        counts[row["status"]] += 1
+        print(format_row(row, name_width), flush=True)
+        if results:
+            results.add(row)
+        if not _device_works(settings.device):
+            if args.restarts > 0 and number + 1 < len(cases):
+                _restart(args, number + 1, deadline - time.monotonic())
+            break
+
+    counts["not run"] = len(cases) - args.resume_at - counts.total()
+    counts["before the last restart"] = args.resume_at
+    print(", ".join(f"{count} {status}" for status, count in counts.items() if count))
+    return int(counts["WRONG"] + counts["FAIL"] + args.resume_at > 0)
+
+
+def main() -> int:
+    parser = _parser()
+    args = parser.parse_args()
+    if args.repeats < MIN_REPEATS or args.shrink < 1:
+        parser.error(f"--repeats must be at least {MIN_REPEATS}, and --shrink at least 1")
+    if args.graphs and not args.graphs.is_dir():
+        parser.error(f"--graphs: {args.graphs} is not a directory")
+    settings = Settings.for_device(
+        args.device, suite=args.suite, graphs=args.graphs, shrink=args.shrink
+    )
+    try:
+        cases = list_cases(settings, args.filter, args.exclude, args.dtypes)
+    except re.error as error:
+        parser.error(f"bad regular expression {error.pattern!r}: {error}")
+    if not cases:
+        parser.error("no case matches; see --list")
+    if args.list:
+        print("\n".join(case.name for case in cases))
+        return 0
+    if settings.device.type == "cuda" and not torch.cuda.is_available():
+        parser.error("no CUDA device is available")
+    return _run(args, settings, cases)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,113 @@
+"""Runs the contestants of a case and turns their times into one row of results."""
+
+import gc
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from benchmarks.case import Call, Case, Problem
+from benchmarks.peers import is_installed
+from benchmarks.timing import EventClock, Measurement, WallClock, copy_bandwidth
+from benchmarks.verdict import Row, judge
+
+OURS = "ours"
+CPU_LIMIT = "limit"
+# Wall time is noisier than device time.
+WALL_REPEAT_FACTOR = 3
+COLLECT_ABOVE_BYTES = 16 << 30
+
+
+def describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
+class Harness:
+    def __init__(self, device: torch.device, repeats: int = 11, peer_seconds: float = 1.0) -> None:
+        """A peer stops short of `repeats` samples once they add up to `peer_seconds`."""
+        self.device, self.repeats, self.peer_seconds = device, repeats, peer_seconds
+        self.bandwidth: float | None = None
+        self._shared_peers: dict[tuple[str, str], Measurement] = {}
+        if device.type == "cuda":
+            torch.cuda.set_device(device.index or 0)
+            self.bandwidth = copy_bandwidth(device)
+
+    def time_ours(self, problem: Problem, check: bool = True) -> Measurement:
+        """Raises if our call does."""
+        return self._race(problem, {OURS: lambda: problem.ours}, check)[OURS]
+
+    def percent_of_limit(self, problem: Problem, measurement: Measurement) -> float:
+        return 100 * self.limit_seconds(problem) / measurement.median
+
+    def limit_seconds(self, problem: Problem) -> float:
+        if self.bandwidth:
+            return problem.min_bytes / self.bandwidth
+        return self._race(problem, {CPU_LIMIT: lambda: problem.cpu_limit})[CPU_LIMIT].median
+
+    def run(self, case: Case, peers: Sequence[str] | None = None) -> Row:
+        """Times and checks a case against the named peers, or its usual ones. Never raises."""
+        try:
+            return self._run(case, [p for p in case.select_peers(peers) if is_installed(p)])
+        except Exception as error:
+            return {"name": case.name, "status": "FAIL", "failure": describe(error)}
+
+    def _run(self, case: Case, peer_names: Sequence[str]) -> Row:
+        # The compiler's reference cycles can keep earlier inputs alive, but collecting is slow.
+        if self.bandwidth and torch.cuda.memory_allocated(self.device) > COLLECT_ABOVE_BYTES:
+            gc.collect()
+        problem = case.prepare()
+        # Wall times drift, so they compare only within one race.
+        key = case.shared_peers_key if self._uses_events(problem) else None
+        known = {p: m for (k, p), m in self._shared_peers.items() if k == key and p in peer_names}
+        entrants = {OURS: lambda: problem.ours}
+        entrants.update({name: problem.peers[name] for name in peer_names if name not in known})
+        if not self.bandwidth:
+            entrants[CPU_LIMIT] = lambda: problem.cpu_limit
+
+        peers = self._race(problem, entrants)
+        ours = peers.pop(OURS)
+        limit = self.limit_seconds(problem) if self.bandwidth else peers.pop(CPU_LIMIT).median
+        if key:
+            self._shared_peers.update({(key, name): peer for name, peer in peers.items()})
+        return judge(case, problem, limit, ours, known | peers)
+
+    def _uses_events(self, problem: Problem) -> bool:
+        return self.device.type == "cuda" and not problem.wall_clock
+
+    def _race(
+        self, problem: Problem, entrants: Mapping[str, Callable[[], Call]], check: bool = True
+    ) -> dict[str, Measurement]:
+        """Samples the entrants in turn, so that drift in the machine touches all alike."""
+        events = self._uses_events(problem)
+        clock_type = EventClock if events else WallClock
+        measurements = {name: Measurement() for name in entrants}
+        clocks: dict[str, EventClock | WallClock] = {}
+        for _ in range(self.repeats * (1 if events else WALL_REPEAT_FACTOR)):
+            for name, measurement in measurements.items():
+                is_peer = name not in (OURS, CPU_LIMIT)
+                budget = self.peer_seconds if is_peer else math.inf
+                if measurement.failure or sum(measurement.seconds) > budget:
+                    continue
+                try:
+                    if name not in clocks:
+                        clocks[name] = clock_type(entrants[name](), self.device)
+                    error_of = problem.error if check and name != CPU_LIMIT else None
+                    _add_sample(measurement, clocks[name], error_of)
+                except Exception as error:
+                    if not is_peer:
+                        raise
+                    measurement.failure = describe(error)
+        return measurements
+
+
+def _add_sample(
+    measurement: Measurement,
+    clock: EventClock | WallClock,
+    error_of: Callable[[Any], float] | None,
+) -> None:
+    seconds, result = clock.sample()
+    measurement.seconds.append(seconds)
+    measurement.waits_for_device = clock.waits_for_device
+    if error_of and measurement.error is None:
+        measurement.error = error_of(result)

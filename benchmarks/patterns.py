@@ -1,0 +1,133 @@
+"""Sparsity patterns, generated on the device or read from files."""
+
+import warnings
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from benchmarks.case import Shape
+from benchmarks.groups import Groups
+
+POWERLAW_MAX_LENGTH = 1 << 20
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """Entries in row order, with sorted and distinct columns in each row. Indices are int64."""
+
+    ptr: Tensor
+    # `[2, nnz]`: rows, then columns.
+    indices: Tensor
+    cols: int
+
+    @staticmethod
+    def from_keys(keys: Tensor, rows: int, cols: int) -> "Pattern":
+        """`keys` holds `row * cols + col`, in any order and with repeats."""
+        keys = keys.unique()
+        row = keys // cols
+        ptr = torch.searchsorted(row, torch.arange(rows + 1, device=keys.device))
+        return Pattern(ptr, torch.stack([row, keys % cols]), cols)
+
+    @staticmethod
+    def from_lengths(lengths: Tensor, generator: torch.Generator | None = None) -> "Pattern":
+        ptr = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+        cols = max(len(lengths), int(lengths.max()))
+        position = torch.arange(int(ptr[-1]), device=ptr.device)
+        row = torch.searchsorted(ptr, position, right=True) - 1
+        # One column from each of a row's equal strata is sorted and distinct with no sort.
+        stratum_width = (cols // lengths.clamp_min(1))[row]
+        draw = torch.randint(1 << 30, row.shape, device=ptr.device, generator=generator)
+        col = (position - ptr[row]) * stratum_width + draw % stratum_width
+        return Pattern(ptr, torch.stack([row, col]), cols)
+
+    @property
+    def rows(self) -> int:
+        return len(self.ptr) - 1
+
+    @property
+    def nnz(self) -> int:
+        return self.indices.shape[1]
+
+    @property
+    def row(self) -> Tensor:
+        return self.indices[0]
+
+    @property
+    def keys(self) -> Tensor:
+        return self.row * self.cols + self.indices[1]
+
+    @cached_property
+    def by_row(self) -> Groups:
+        return Groups(self.row, self.rows)
+
+    @cached_property
+    def by_column(self) -> Groups:
+        return Groups(self.indices[1], self.cols)
+
+    def values_shape(self, heads: int) -> Shape:
+        return (self.nnz,) if heads == 1 else (self.nnz, heads)
+
+    def copy(self, index_dtype: torch.dtype = torch.int64) -> "Pattern":
+        ptr, indices = (t.to(index_dtype, copy=True) for t in (self.ptr, self.indices))
+        return Pattern(ptr, indices, self.cols)
+
+    def tensor(self, layout: str, values: Tensor) -> Tensor:
+        """A `"csr"` or `"coo"` tensor that shares this pattern's index tensors."""
+        size = (self.rows, self.cols, *values.shape[1:])
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
+            if layout == "csr":
+                return torch.sparse_csr_tensor(self.ptr, self.indices[1], values, size)
+            return torch.sparse_coo_tensor(self.indices, values, size, is_coalesced=True)
+
+
+def _row_lengths(name: str, entries: int, generator: torch.Generator) -> Tensor:
+    device = generator.device
+    if name == "star":
+        lengths = torch.full((entries // 8 + 1,), 4, device=device)
+        lengths[len(lengths) // 2] = entries // 2
+        return lengths
+    if name == "powerlaw":
+        # No row is shorter than 4, so these are more than enough.
+        uniform = torch.rand(entries // 4 + 1, device=device, generator=generator)
+        lengths = (4 * uniform ** (-1 / 1.2)).clamp_max(min(POWERLAW_MAX_LENGTH, entries)).long()
+        return lengths[: int((lengths.cumsum(0) < entries).sum()) + 1]
+    degree = int(name.removeprefix("deg"))
+    rows = max(entries // degree, 2)
+    return torch.randint(2 * degree + 1, (rows,), device=device, generator=generator)
+
+
+@cache
+def generated_pattern(name: str, entries: int, device: torch.device) -> Pattern:
+    """About `entries` entries.
+
+    `degK` has row lengths uniform in 0..2K; `powerlaw` has lengths `4 u^(-1/1.2)` for uniform u,
+    capped at 2^20; `star` has rows of 4 and one row with half of all entries.
+    """
+    generator = torch.Generator(device).manual_seed(0)
+    return Pattern.from_lengths(_row_lengths(name, entries, generator), generator)
+
+
+def graph_files(directory: Path | None) -> list[Path]:
+    return sorted([*directory.glob("*.npz"), *directory.glob("*.mtx")]) if directory else []
+
+
+@cache
+def file_pattern(path: Path, device: torch.device) -> Pattern:
+    """Reads an `.npz` of `indptr`, `indices` and `shape`, or a Matrix Market coordinate file."""
+    if path.suffix == ".npz":
+        with np.load(path, allow_pickle=False) as file:
+            rows, cols = map(int, file["shape"])
+            row, col = np.repeat(np.arange(rows), np.diff(file["indptr"])), file["indices"]
+    else:
+        lines = path.read_text().splitlines()
+        table = np.loadtxt(lines, comments="%", usecols=(0, 1), dtype=np.int64)
+        rows, cols = map(int, table[0])
+        row, col = table[1:].T - 1
+        if "general" not in lines[0].lower():
+            row, col = np.concatenate([row, col]), np.concatenate([col, row])
+    return Pattern.from_keys(torch.from_numpy(row * cols + col).to(device), rows, cols)

@@ -1,0 +1,57 @@
+"""Set-up of the contestants that need some: autograd, `torch.compile`, PyG and Liger."""
+
+import importlib
+import importlib.util
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.case import Call
+
+PEER_NAMES = ("eager", "compiled", "liger", "stock_coo", "pyg_ptr", "pyg_index")
+_PACKAGES = {"liger": "liger_kernel", "pyg_ptr": "torch_geometric", "pyg_index": "torch_geometric"}
+
+
+def is_installed(peer: str) -> bool:
+    return peer not in _PACKAGES or importlib.util.find_spec(_PACKAGES[peer]) is not None
+
+
+def compiled(formula: Callable[..., Any], *args: Any) -> Call:
+    """With `fullgraph`, whatever would fall back to eager raises instead."""
+    dynamo: Any = importlib.import_module("torch._dynamo.config")
+    inductor: Any = importlib.import_module("torch._inductor.config")
+    dynamo.recompile_limit = dynamo.accumulated_recompile_limit = 1 << 20
+    # A pool of compile workers takes longer to start than these few kernels take to build.
+    inductor.compile_threads = 1
+    return partial(torch.compile(formula, dynamic=False, fullgraph=True), *args)
+
+
+def backward_only(forward: Callable[[Tensor], Tensor], x: Tensor, grad: Tensor) -> Call:
+    leaf = x.detach().requires_grad_()
+    out = forward(leaf)
+    return lambda: torch.autograd.grad(out, leaf, grad, retain_graph=True)[0]
+
+
+def forward_backward(forward: Callable[..., Tensor], grad: Tensor, *inputs: Tensor) -> Call:
+    """The call returns the output, then each input's gradient."""
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+
+    def call() -> tuple[Tensor, ...]:
+        out = forward(*leaves)
+        return out, *torch.autograd.grad(out, leaves, grad)
+
+    return call
+
+
+def pyg_softmax(**grouping: Any) -> Callable[[Tensor], Tensor]:
+    return partial(importlib.import_module("torch_geometric.utils").softmax, **grouping)
+
+
+def liger_softmax_grad(grad: Tensor, out: Tensor) -> Call:
+    liger = importlib.import_module("liger_kernel.ops.softmax")
+    # Its forward chooses the launch parameters of its backward.
+    _, *launch = liger._softmax_forward(out[:1])
+    return partial(liger._softmax_backward, grad, out, *launch)

@@ -1,0 +1,1 @@
+"""Builders of problems: inputs, our call, the peers' calls and the float64 check."""

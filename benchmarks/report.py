@@ -1,0 +1,95 @@
+"""Results as printed lines and as a JSON file."""
+
+import importlib.metadata
+import json
+import math
+import platform
+import shlex
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.case import Settings
+from benchmarks.verdict import Row
+
+PACKAGES = ("torch", "triton", "torch_geometric", "liger_kernel")
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    capability = torch.backends.cpu.get_cpu_capability()
+    return f"{platform.machine()} CPU ({capability}), threads: {torch.get_num_threads()}"
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def describe_run(settings: Settings, bandwidth: float | None) -> dict[str, Any]:
+    return {
+        "command": shlex.join(["python", "-m", "benchmarks", *sys.argv[1:]]),
+        "date": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+        "device": device_name(settings.device),
+        "copy_bytes_per_second": bandwidth,
+        "shrink": settings.shrink,
+        "versions": {
+            "python": platform.python_version(),
+            "cuda": torch.version.cuda,
+            **{package: _version(package) for package in PACKAGES},
+        },
+    }
+
+
+def format_row(row: Row, name_width: int = 0) -> str:
+    name = row["name"].ljust(name_width)
+    if row["status"] == "FAIL":
+        return f"{name} FAIL {row['failure']}"
+    target = row["target"]
+    goal = "-" if target["percent"] is None else f"{target['percent']:g}"
+    peer = f"{row['ratio']:.2f}x {row['best_peer']}" if row["best_peer"] else "no peer"
+    notes = [f"needs {miss}" for miss in row["misses"] if not miss.endswith("of limit")]
+    notes += [f"unchecked: {item}" for item in row["unchecked"] if not item.endswith("best peer")]
+    notes += [f"{key} failed" for key, result in row["peers"].items() if "failure" in result]
+    notes += ["waits for device"] * row["ours"]["waits_for_device"]
+    return (
+        f"{name} {row['ours']['median_us']:8.1f}us {row['percent']:5.1f}%/{goal:<2} {peer:>16} "
+        f"err {row['ours']['error']:.1e} {row['status']} {'; '.join(notes)}"
+    ).rstrip()
+
+
+def _portable(value: Any) -> Any:
+    """JSON has no infinity, so an infinite error becomes the string "inf"."""
+    if isinstance(value, dict):
+        return {key: _portable(item) for key, item in value.items()}
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+class ResultsFile:
+    """`{"run": ..., "rows": [...]}`, one row to a line, complete and valid after every row."""
+
+    def __init__(self, path: Path, run: dict[str, Any], append: bool = False) -> None:
+        self._path, self._run = path, run
+        self._lines: list[str] = []
+        if append and path.exists():
+            earlier = json.loads(path.read_text())
+            self._run = earlier["run"]
+            self._lines = [json.dumps(row) for row in earlier["rows"]]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._write()
+
+    def add(self, row: Row) -> None:
+        self._lines.append(json.dumps(_portable(row)))
+        self._write()
+
+    def _write(self) -> None:
+        rows = ",\n".join(self._lines)
+        draft = self._path.with_name(self._path.name + ".tmp")
+        draft.write_text(f'{{"run": {json.dumps(self._run)},\n"rows": [\n{rows}\n]}}\n')
+        draft.replace(self._path)

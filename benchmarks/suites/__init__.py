@@ -1,0 +1,1 @@
+"""The cases: names, shapes and targets."""

@@ -1,0 +1,77 @@
+"""Cases on the CPU, in float32."""
+
+import itertools
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+
+from benchmarks.case import Case, Settings, Shape, Target, shape_name
+from benchmarks.patterns import file_pattern, generated_pattern, graph_files
+from benchmarks.problems import mv_trunc, slices, sparse
+
+DTYPE = torch.float32
+LAST_DIM_SHAPES: list[Shape] = [(65536, 64), (21000, 197), (4096, 1024), (84, 50257)]
+INNER_DIM_SHAPE = (64, 1024, 64)
+MV_SHAPES: list[Shape] = [(2048, 2048), (65536, 64), (64, 65536)]
+GRAPHS = ("musae_github", "usroads")
+# Of about the size of those graphs, and there when their files are not.
+GENERATED_PATTERNS = ("deg4", "powerlaw")
+GENERATED_ENTRIES = 1 << 19
+
+
+def _dense_cases(settings: Settings) -> Iterator[Case]:
+    case = partial(Case, peers=("eager",), peers_on_request=("compiled",))
+    for op, shape in itertools.product(slices.OPS, [*LAST_DIM_SHAPES, INNER_DIM_SHAPE]):
+        last_dim_target = Target(75) if op == "norm_grad" else Target(best_peer_ratio=0.95)
+        yield case(
+            f"dense/{op}/{shape_name(shape, 1)}/float32",
+            partial(slices.gradient, settings, op, shape, 1, DTYPE),
+            Target(65) if shape == INNER_DIM_SHAPE else last_dim_target,
+        )
+    yield case(
+        "dense/norm_grad/4096x1024:0/float32",
+        partial(slices.gradient, settings, "norm_grad", (4096, 1024), 0, DTYPE),
+        Target(65),
+    )
+    for order, shape in itertools.product(("row", "column"), MV_SHAPES):
+        yield case(
+            f"dense/mv_grad/{shape_name(shape)}/{order}_major/float32",
+            partial(mv_trunc.mv_grad, settings, shape, DTYPE, order == "column"),
+            Target(peer_ratios={"eager": 1.0}),
+        )
+    yield Case(
+        "dense/trunc_grad/4096x1024/float32",
+        partial(mv_trunc.trunc_grad, settings, (4096, 1024), DTYPE),
+        Target(),
+        ("eager",),
+    )
+
+
+def _sparse_cases(settings: Settings) -> Iterator[Case]:
+    entries = max(GENERATED_ENTRIES // settings.shrink, 64)
+    sources: dict[str, sparse.PatternSource] = {
+        name: partial(generated_pattern, name, entries, settings.device)
+        for name in GENERATED_PATTERNS
+    }
+    for path in graph_files(settings.graphs):
+        if path.stem.startswith(GRAPHS):
+            sources[path.stem] = partial(file_pattern, path, settings.device)
+    for (kind, build), name, heads, layout in itertools.product(
+        (("grad", sparse.gradient), ("forward", sparse.forward)),
+        sources,
+        (1, 8),
+        ("csr", "segment"),
+    ):
+        yield Case(
+            f"sparse/{kind}/{layout}/{name}/h{heads}/float32",
+            partial(build, settings, sources[name], layout, heads, DTYPE),
+            Target(peer_ratios={"pyg": 5.0}),
+            peers=("pyg_ptr", "pyg_index", "stock_coo"),
+            peers_on_request=("compiled",),
+        )
+
+
+def cases(settings: Settings) -> Iterator[Case]:
+    yield from _dense_cases(settings)
+    yield from _sparse_cases(settings)

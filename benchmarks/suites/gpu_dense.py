@@ -1,0 +1,111 @@
+"""Dense cases on the GPU."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import torch
+
+from benchmarks.case import Case, Settings, Shape, Target, dtype_name, shape_name
+from benchmarks.problems import drop_ins, mv_trunc, slices
+
+# (shape, dim): percentage of the limit.
+SLICE_TARGETS: dict[tuple[Shape, int], int] = {
+    ((1 << 24, 8), 1): 92,
+    ((1 << 19, 197), 1): 92,
+    ((131072, 1024), 1): 97,
+    ((32768, 4096), 1): 97,
+    ((4096, 32768), 1): 92,
+    ((2048, 50257), 1): 85,
+    ((512, 262144), 1): 80,
+    ((16, 21, 1 << 18), 1): 90,
+    ((16384, 1024, 8), 1): 92,
+    ((64, 4096, 512), 1): 75,
+    ((65536, 2048), 0): 57,
+    ((8, 1 << 24), 1): 57,
+}
+MV_TARGETS: dict[Shape, int] = {
+    (16384, 16384): 95,
+    (1 << 22, 64): 90,
+    (64, 1 << 22): 90,
+    (50257, 4097): 85,
+}
+TRUNC_SHAPE = (32768, 4096)
+STRIDED: list[tuple[str, Shape, int]] = [
+    ("transposed", (32768, 4096), 1),
+    ("transposed", (4096, 32768), 0),
+    ("transposed_grad", (32768, 4096), 1),
+    ("channels_last", (16, 21, 512, 512), 1),
+    ("channels_last", (32, 256, 128, 128), 1),
+    ("scalar_grad", (32768, 4096), 1),
+    ("row_grad", (32768, 4096), 1),
+]
+BEAT_EAGER = Target(peer_ratios={"eager": 1.0})
+HALF_DTYPES = (torch.bfloat16, torch.float16)
+
+
+def percent_target(percent: int, dtype: torch.dtype) -> Target:
+    return BEAT_EAGER if dtype == torch.float64 else Target(percent)
+
+
+def gradient_cases(settings: Settings, dtypes: Sequence[torch.dtype]) -> Iterator[Case]:
+    for op, (shape, dim), dtype in itertools.product(slices.OPS, SLICE_TARGETS, dtypes):
+        liger = op == "softmax_grad" and dim == len(shape) - 1
+        yield Case(
+            f"dense/{op}/{shape_name(shape, dim)}/{dtype_name(dtype)}",
+            partial(slices.gradient, settings, op, shape, dim, dtype),
+            percent_target(SLICE_TARGETS[shape, dim], dtype),
+            ("eager", "compiled", "liger") if liger else ("eager", "compiled"),
+        )
+    for order, shape, dtype in itertools.product(("row", "column"), MV_TARGETS, dtypes):
+        yield Case(
+            f"dense/mv_grad/{shape_name(shape)}/{order}_major/{dtype_name(dtype)}",
+            partial(mv_trunc.mv_grad, settings, shape, dtype, order == "column"),
+            percent_target(MV_TARGETS[shape], dtype),
+            ("eager", "compiled"),
+        )
+    for dtype in dtypes:
+        yield Case(
+            f"dense/trunc_grad/{shape_name(TRUNC_SHAPE)}/{dtype_name(dtype)}",
+            partial(mv_trunc.trunc_grad, settings, TRUNC_SHAPE, dtype),
+            Target(),
+            ("eager",),
+        )
+
+
+def strided_cases(settings: Settings, dtypes: Sequence[torch.dtype]) -> Iterator[Case]:
+    for op, (layout, shape, dim), dtype in itertools.product(slices.OPS, STRIDED, dtypes):
+        yield Case(
+            f"strided/{op}/{shape_name(shape, dim)}/{layout}/{dtype_name(dtype)}",
+            partial(slices.gradient, settings, op, shape, dim, dtype, layout),
+            Target(),
+            ("eager", "compiled"),
+        )
+
+
+def drop_in_cases(settings: Settings, dtypes: Sequence[torch.dtype]) -> Iterator[Case]:
+    """`autograd/` is forward + backward, and `forward/` is forward alone."""
+    functions: list[tuple[str, torch.dtype | None]] = [(name, None) for name in drop_ins.STOCK]
+    functions += [("softmax", torch.float32), ("log_softmax", torch.float32)]
+    for family, backward, target in (("autograd", True, BEAT_EAGER), ("forward", False, Target())):
+        case = partial(Case, target=target, peers=("eager",))
+        for (name, out_dtype), (shape, dim), dtype in itertools.product(
+            functions, SLICE_TARGETS, dtypes
+        ):
+            if out_dtype and dtype not in HALF_DTYPES:
+                continue
+            label = f"{name}_widened" if out_dtype else name
+            yield case(
+                f"{family}/{label}/{shape_name(shape, dim)}/{dtype_name(dtype)}",
+                partial(drop_ins.drop_in, settings, name, shape, dim, dtype, backward, out_dtype),
+            )
+        for shape, dtype in itertools.product(MV_TARGETS, dtypes):
+            yield case(
+                f"{family}/mv/{shape_name(shape)}/{dtype_name(dtype)}",
+                partial(mv_trunc.mv, settings, shape, dtype, backward),
+            )
+        for dtype in dtypes:
+            yield case(
+                f"{family}/trunc/{shape_name(TRUNC_SHAPE)}/{dtype_name(dtype)}",
+                partial(mv_trunc.trunc, settings, TRUNC_SHAPE, dtype, backward),
+            )

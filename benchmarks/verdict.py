@@ -1,0 +1,60 @@
+"""Compares measurements with a case's target.
+
+A row's status is PASS, MISS (right, but short of a target), WRONG (outside the dtype's tolerance)
+or FAIL (it raised). `unchecked` lists the conditions whose peer did not run.
+"""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from benchmarks.accuracy import TOLERANCES
+from benchmarks.case import Case, Problem
+from benchmarks.timing import Measurement
+
+Row = dict[str, Any]
+MAX_ERROR_OVER_EAGER = 2.0
+
+
+def judge(
+    case: Case, problem: Problem, limit: float, ours: Measurement, peers: Mapping[str, Measurement]
+) -> Row:
+    assert ours.error is not None
+    target = case.target
+    percent = 100 * limit / ours.median
+    ratios = {name: peer.median / ours.median for name, peer in peers.items() if not peer.failure}
+    best_peer = min(ratios, key=ratios.__getitem__, default=None)
+
+    misses, unchecked = [], []
+    if target.percent is not None and percent < target.percent:
+        misses.append(f"{target.percent:g}% of limit")
+    for prefix, needed in {"": target.best_peer_ratio, **target.peer_ratios}.items():
+        condition = f"{needed:.3g}x {prefix or 'best peer'}"
+        reached = [ratio for name, ratio in ratios.items() if name.startswith(prefix)]
+        if not reached:
+            unchecked.append(condition)
+        elif min(reached) < needed:
+            misses.append(condition)
+    # In float64 the reference is no more exact than the contestants.
+    comparable = "eager" in ratios and problem.dtype != torch.float64
+    eager_error = peers["eager"].error if comparable else None
+    if eager_error is not None and ours.error > MAX_ERROR_OVER_EAGER * eager_error:
+        misses.append(f"err <= {MAX_ERROR_OVER_EAGER:g}x eager's {eager_error:.1e}")
+
+    wrong = ours.error > TOLERANCES[problem.dtype]
+    return {
+        "name": case.name,
+        "status": "WRONG" if wrong else "MISS" if misses else "PASS",
+        "percent": round(percent, 2),
+        "target": asdict(target),
+        "misses": misses,
+        "unchecked": unchecked,
+        "best_peer": best_peer,
+        "ratio": round(ratios[best_peer], 3) if best_peer else None,
+        "min_bytes": problem.min_bytes,
+        "limit_us": round(limit * 1e6, 3),
+        "ours": ours.summary(),
+        "peers": {name: peer.summary() for name, peer in peers.items()},
+    }
