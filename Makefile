@@ -1,0 +1,48 @@
+# Every target sets up what it needs in .venv. PYTHON names the interpreter to start from, whose
+# PyTorch is reused if it has one. ARGS goes to pytest or to the benchmarks.
+PYTHON ?= python3
+ARGS ?=
+
+BIN := .venv/bin
+BOOTSTRAP := $(PYTHON) tools/bootstrap.py
+# PyTorch looks for ninja on PATH, and scripts outside the root need the in-place build.
+RUN := PATH="$(CURDIR)/$(BIN):$$PATH" PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(BIN)/python
+CXX_SOURCES = $(shell find csrc -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: build demo test bench lint format clean
+.NOTPARALLEL:
+
+build:
+	@$(BOOTSTRAP) build
+	$(RUN) setup.py build_ext --inplace
+
+demo: build
+	$(RUN) examples/gat.py --epochs 200
+	$(RUN) -m benchmarks.demo
+
+test: build
+	@$(BOOTSTRAP) test
+	$(RUN) -m pytest $(ARGS)
+
+bench: build
+	@$(BOOTSTRAP) peers plot
+	$(RUN) -m benchmarks $(ARGS)
+
+lint:
+	@$(BOOTSTRAP) lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy torch_gradops benchmarks examples tools setup.py
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+	$(BIN)/python tools/tidy.py
+
+format:
+	@$(BOOTSTRAP) lint
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_SOURCES)
+
+# Keeps .venv, which is slow to make again.
+clean:
+	rm -rf build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache
+	find torch_gradops -name '*.so' -delete
+	find . -name .venv -prune -o -name __pycache__ -prune -exec rm -rf {} +
