@@ -49,7 +49,7 @@ class Harness:
         """Times and checks a case against the named peers, or its usual ones. Never raises."""
         try:
             return self._run(case, [p for p in case.select_peers(peers) if is_installed(p)])
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001
             return {"name": case.name, "status": "FAIL", "failure": describe(error)}
 
     def _run(self, case: Case, peer_names: Sequence[str]) -> Row:

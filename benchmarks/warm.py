@@ -25,7 +25,7 @@ def _compile_case(job: tuple[Settings, str]) -> str | None:
         case = next(case for case in all_cases(settings) if case.name == name)
         case.prepare().peers["compiled"]()()
         synchronize(settings.device)
-    except Exception as error:
+    except Exception as error:  # noqa: BLE001
         return f"{name}: {describe(error)}"
     finally:
         generated_pattern.cache_clear()
