@@ -89,14 +89,17 @@ def borrow_host_ninja() -> None:
     search_path = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
     ninja = shutil.which("ninja", path=search_path)
     # A version manager's shim can exist and yet not run.
-    if ninja and subprocess.run([ninja, "--version"], capture_output=True).returncode == 0:
+    if (
+        ninja
+        and subprocess.run([ninja, "--version"], capture_output=True, check=False).returncode == 0
+    ):
         (BIN / "ninja").unlink(missing_ok=True)
         (BIN / "ninja").symlink_to(Path(ninja).absolute())
 
 
 def pip_command() -> list[str]:
     if missing_modules(["pip"]):
-        subprocess.run([PYTHON, "-m", "ensurepip"], capture_output=True)
+        subprocess.run([PYTHON, "-m", "ensurepip"], capture_output=True, check=False)
     if not missing_modules(["pip"]):
         return [str(PYTHON), "-m", "pip"]
     if importlib.util.find_spec("pip"):
@@ -109,7 +112,7 @@ def install(requirements: list[str], *options: str) -> None:
         return
     print(f"installing {' '.join(requirements)}", flush=True)
     command = [*pip_command(), "install", "--disable-pip-version-check", *options, *requirements]
-    if subprocess.run(command).returncode:
+    if subprocess.run(command, check=False).returncode:
         sys.exit(f"could not install {' '.join(requirements)} into {VENV}")
 
 

@@ -40,7 +40,9 @@ def compiler_flags(stub_directory: str) -> list[str]:
 
 def check(source: Path, flags: list[str]) -> bool:
     program = Path(sys.executable).with_name("clang-tidy")
-    run = subprocess.run([program, "--quiet", source, "--", *flags], capture_output=True, text=True)
+    run = subprocess.run(
+        [program, "--quiet", source, "--", *flags], capture_output=True, check=False, text=True
+    )
     outcome = f"failed\n{run.stdout}{run.stderr}" if run.returncode else "ok"
     print(f"clang-tidy {source}: {outcome}", flush=True)
     return run.returncode == 0
