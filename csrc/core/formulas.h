@@ -1,0 +1,219 @@
+// The mathematics of every reduce-then-map operator, written once for all engines.
+//
+// An engine sums `term` over a slice, turns the sum into `Factors` with `finish`, and writes `map`
+// of each element. `M` is the device's arithmetic: a scalar on CUDA, a SIMD vector on the CPU.
+#pragma once
+
+#include "core/common.h"
+
+namespace gradops {
+
+// Where a formula's per-slice reference value comes from.
+enum class Reference : uint8_t {
+  kNone,
+  kPeak,  // the largest `magnitude` so far; `rescale` moves a sum from one peak to a higher one
+  kNorm,  // the slice's entry in the `norm` operand
+};
+
+struct FormulaOptions {
+  double min_norm = 0;         // a smaller norm is replaced by this constant
+  bool adds_min_norm = false;  // use sqrt(norm² + min_norm²) instead
+  bool safe = false;           // a slice that is all -inf has probability 0
+};
+
+template <class M, int Inputs, Reference Source>
+struct FormulaTraits {
+  using Math = M;
+  using Value = typename M::Value;
+  static constexpr int kInputs = Inputs;
+  static constexpr Reference kReference = Source;
+  static constexpr bool kWritesNorm = false;
+  // Finite, so that the difference of two peaks is never NaN for slices of -inf.
+  static constexpr typename M::Scalar kLowestPeak = -FloatLayout<typename M::Scalar>::kLargest;
+};
+
+// For formulas whose only factor is the sum itself.
+template <class M, int Inputs>
+struct PlainSum : FormulaTraits<M, Inputs, Reference::kNone> {
+  using V = typename M::Value;
+  using Factors = V;
+  static GRADOPS_INLINE V finish(V /*reference*/, V sum, const FormulaOptions&) { return sum; }
+};
+
+template <class M>
+struct SoftmaxGrad : PlainSum<M, 2> {
+  using V = typename M::Value;
+  static GRADOPS_INLINE V term(V grad, V out, V) { return grad * out; }
+  static GRADOPS_INLINE V map(V grad, V out, V sum) { return out * (grad - sum); }
+};
+
+template <class M>
+struct LogSoftmaxGrad : PlainSum<M, 2> {
+  using V = typename M::Value;
+  static GRADOPS_INLINE V term(V grad, V, V) { return grad; }
+  static GRADOPS_INLINE V map(V grad, V out, V sum) { return grad - M::exp(out) * sum; }
+};
+
+// Gives every element its slice's sum. Higher derivatives of the segment ops are built on it.
+template <class M>
+struct SpreadSum : PlainSum<M, 1> {
+  using V = typename M::Value;
+  static GRADOPS_INLINE V term(V x, V, V) { return x; }
+  static GRADOPS_INLINE V map(V, V, V sum) { return sum; }
+};
+
+// As LogSoftmaxGrad, but 0 on a slice whose output is all -inf, which its peak reveals.
+template <class M>
+struct SafeLogSoftmaxGrad : FormulaTraits<M, 2, Reference::kPeak> {
+  using V = typename M::Value;
+  struct Factors {
+    V peak, sum;
+  };
+  static GRADOPS_INLINE V magnitude(V, V out) { return out; }
+  static GRADOPS_INLINE V rescale(V, V) { return M::splat(1); }
+  static GRADOPS_INLINE V term(V grad, V, V) { return grad; }
+  static GRADOPS_INLINE Factors finish(V peak, V sum, const FormulaOptions&) {
+    return {peak, unless_masked(sum, peak)};
+  }
+  static GRADOPS_INLINE V map(V grad, V out, Factors f) {
+    return unless_masked(grad, f.peak) - M::exp(out) * f.sum;
+  }
+
+ private:
+  static GRADOPS_INLINE V unless_masked(V value, V peak) {
+    return peak > M::splat(SafeLogSoftmaxGrad::kLowestPeak) ? value : M::splat(0);
+  }
+};
+
+template <class M>
+struct SumOfExponentials : FormulaTraits<M, 1, Reference::kPeak> {
+  using V = typename M::Value;
+  static GRADOPS_INLINE V magnitude(V x, V) { return x; }
+  static GRADOPS_INLINE V rescale(V from, V to) { return M::exp(from - to); }
+  static GRADOPS_INLINE V term(V x, V, V peak) { return M::exp(x - peak); }
+
+ protected:
+  // The peak's own term is 1, so only a slice that is all -inf sums to 0.
+  static GRADOPS_INLINE V divisor(V sum, const FormulaOptions& options) {
+    return sum == M::splat(0) ? M::splat(options.safe ? 1 : 0) : sum;
+  }
+};
+
+template <class M>
+struct Softmax : SumOfExponentials<M> {
+  using V = typename M::Value;
+  struct Factors {
+    V peak, inverse_sum;
+  };
+  static GRADOPS_INLINE Factors finish(V peak, V sum, const FormulaOptions& options) {
+    return {peak, M::inverse(Softmax::divisor(sum, options))};
+  }
+  static GRADOPS_INLINE V map(V x, V, Factors f) { return M::exp(x - f.peak) * f.inverse_sum; }
+};
+
+template <class M>
+struct LogSoftmax : SumOfExponentials<M> {
+  using V = typename M::Value;
+  struct Factors {
+    V peak, log_sum;
+  };
+  static GRADOPS_INLINE Factors finish(V peak, V sum, const FormulaOptions& options) {
+    return {peak, M::log(LogSoftmax::divisor(sum, options))};
+  }
+  static GRADOPS_INLINE V map(V x, V, Factors f) { return (x - f.peak) - f.log_sum; }
+};
+
+// x / norm. Squares are summed in units of a power of two near the largest element: that scaling
+// is exact, and nothing overflows or underflows on the way.
+template <class M>
+struct Normalize : FormulaTraits<M, 1, Reference::kPeak> {
+  using V = typename M::Value;
+  using Scalar = typename M::Scalar;
+  using Layout = FloatLayout<Scalar>;
+  static constexpr bool kWritesNorm = true;
+  static constexpr Scalar kLowestPeak = Layout::kSmallestNormal;
+  struct Factors {
+    V per_unit, inverse_length, norm;
+  };
+  static GRADOPS_INLINE V magnitude(V x, V) {
+    return M::from_bits(M::bits(x) & Layout::kExponentMask);
+  }
+  static GRADOPS_INLINE V rescale(V from, V to) { return square(unit(from) * per_unit(to)); }
+  static GRADOPS_INLINE V term(V x, V, V peak) { return square(x * per_unit(peak)); }
+  static GRADOPS_INLINE Factors finish(V peak, V sum, const FormulaOptions& options) {
+    const V min_norm = M::splat(static_cast<Scalar>(options.min_norm));
+    const V top = M::max(peak, magnitude(min_norm, min_norm));
+    const V least = min_norm * per_unit(top);
+    const V extra = options.adds_min_norm ? square(least) : M::splat(0);
+    const V length = M::sqrt(sum * rescale(peak, top) + extra);
+    return {per_unit(top), M::inverse(length < least ? least : length), length * unit(top)};
+  }
+  static GRADOPS_INLINE V map(V x, V, Factors f) { return x * f.per_unit * f.inverse_length; }
+
+ private:
+  static GRADOPS_INLINE V square(V x) { return x * x; }
+  // Capped so that its inverse is a normal number too.
+  static GRADOPS_INLINE V unit(V peak) { return M::min(peak, M::splat(1 / kLowestPeak)); }
+  static GRADOPS_INLINE V per_unit(V peak) {
+    return M::from_bits(2 * Layout::kOne - M::bits(unit(peak)));
+  }
+};
+
+// Works on x / norm throughout, because norm² overflows long before the gradient does.
+template <class M>
+struct NormGrad : FormulaTraits<M, 2, Reference::kNorm> {
+  using V = typename M::Value;
+  struct Factors {
+    V inverse_norm, projection;
+  };
+  static GRADOPS_INLINE V term(V grad, V x, V norm) { return x * M::inverse(norm) * grad; }
+  static GRADOPS_INLINE Factors finish(V norm, V sum, const FormulaOptions& options) {
+    const V min_norm = M::splat(static_cast<typename M::Scalar>(options.min_norm));
+    return {M::inverse(norm < min_norm ? min_norm : norm), norm < min_norm ? M::splat(0) : sum};
+  }
+  static GRADOPS_INLINE V map(V grad, V x, Factors f) {
+    return (grad - x * f.inverse_norm * f.projection) * f.inverse_norm;
+  }
+};
+
+enum class Formula : uint8_t {
+  kSoftmax,
+  kLogSoftmax,
+  kSoftmaxGrad,
+  kLogSoftmaxGrad,
+  kSafeLogSoftmaxGrad,
+  kNormalize,  // slices only
+  kNormGrad,   // slices only
+  kSpreadSum,  // segments only
+};
+
+template <class M, class Visitor>
+auto with_softmax_formula(Formula formula, Visitor&& visit) {
+  switch (formula) {
+    case Formula::kSoftmax:
+      return visit(Softmax<M>{});
+    case Formula::kLogSoftmax:
+      return visit(LogSoftmax<M>{});
+    case Formula::kSoftmaxGrad:
+      return visit(SoftmaxGrad<M>{});
+    case Formula::kLogSoftmaxGrad:
+      return visit(LogSoftmaxGrad<M>{});
+    default:
+      return visit(SafeLogSoftmaxGrad<M>{});
+  }
+}
+
+template <class M, class Visitor>
+auto with_slice_formula(Formula formula, Visitor&& visit) {
+  if (formula == Formula::kNormalize) return visit(Normalize<M>{});
+  if (formula == Formula::kNormGrad) return visit(NormGrad<M>{});
+  return with_softmax_formula<M>(formula, visit);
+}
+
+template <class M, class Visitor>
+auto with_segment_formula(Formula formula, Visitor&& visit) {
+  if (formula == Formula::kSpreadSum) return visit(SpreadSum<M>{});
+  return with_softmax_formula<M>(formula, visit);
+}
+
+}  // namespace gradops

@@ -1,0 +1,116 @@
+// Reads a strided or sparse `source` at the stored entries of a sparse `target`.
+#pragma once
+
+#include "core/entries.h"
+
+namespace gradops {
+
+// What one pass over the index arrays tells about how much searching is needed.
+struct Survey {
+  uint64_t differences;  // not 0 if the two patterns differ
+  uint64_t disorder;     // descents within the source's lines, modulo 2⁶⁴ until the pass ends
+};
+
+struct MatchView {
+  static constexpr int64_t kMissing = -1, kMalformed = -2;
+
+  Entries target, source;
+  // Source and target have equal storage and counts, so entry i may well be entry i.
+  bool comparable = false;
+  // Maps target coordinates to an element (strided source), a row-major position (coordinates) or
+  // a line (compressed).
+  Weights weights;
+  const void* source_values = nullptr;
+  int64_t entry_stride = 1;
+  // Each entry's dense block: `width` elements, laid out in the source as these dims say.
+  int64_t width = 1;
+  int dense_dims = 0;
+  int64_t dense_extent[kMaxSparseDims] = {};
+  Weights dense_strides;
+  int element_size = 0;
+  void* result = nullptr;  // [target.count, width]
+
+  bool needs_survey() const { return comparable || source.storage == Storage::kCompressed; }
+
+  GRADOPS_INLINE int64_t survey_size() const {
+    const bool compressed = source.storage == Storage::kCompressed;
+    return larger(source.count, compressed ? source.batches * source.lines() : 0);
+  }
+
+  // Adds position i of the source's index arrays to `survey`; false if they are malformed there.
+  GRADOPS_INLINE bool survey_at(int64_t i, Survey& survey) const {
+    if (source.storage == Storage::kCoordinates) {
+      for (int d = 0; comparable && d < source.dims; ++d) {
+        const int64_t at = d * source.count + i;
+        survey.differences |= static_cast<uint64_t>(source.indices[at] ^ target.indices[at]);
+      }
+      return true;
+    }
+    if (i < source.count) {
+      const int64_t index = source.indices[i];
+      if (index < 0 || index >= source.extent[source.plain_dim]) return false;
+      if (comparable) survey.differences |= static_cast<uint64_t>(index ^ target.indices[i]);
+      survey.disorder += descends_at(i);
+    }
+    if (i < source.batches * source.lines()) {
+      if (!source.line_is_valid(i)) return false;
+      const int64_t begin = source.line_bound(i, 0);
+      if (comparable) survey.differences |= static_cast<uint64_t>(begin ^ target.line_bound(i, 0));
+      // A descent from one line into the next is no disorder.
+      if (begin < source.line_bound(i, 1)) survey.disorder -= descends_at(begin);
+    }
+    return true;
+  }
+
+  GRADOPS_INLINE bool same_pattern(const Survey& survey) const {
+    return comparable && survey.differences == 0;
+  }
+
+  // The source entry (for a strided source, the element) at the target's `entry` in `line`.
+  GRADOPS_INLINE int64_t locate(int64_t entry, int64_t line, const Survey& survey) const {
+    int64_t key = 0, plain = 0;
+    const bool inside = target.for_each_coordinate(entry, line, [&](int dim, int64_t coordinate) {
+      key += coordinate * weights.of[dim];
+      if (dim == source.plain_dim) plain = coordinate;
+    });
+    if (!inside) return kMalformed;
+    if (source.storage == Storage::kStrided) return key;
+    if (source.storage == Storage::kCoordinates) return find_key(key);
+    return find_in_line(key, plain, survey.disorder == 0);
+  }
+
+  GRADOPS_INLINE int64_t dense_offset(int64_t element) const {
+    int64_t offset = 0;
+    for (int d = dense_dims - 1; d > 0; --d) {
+      offset += element % dense_extent[d] * dense_strides.of[d];
+      element /= dense_extent[d];
+    }
+    return offset + element * dense_strides.of[0];
+  }
+
+ private:
+  GRADOPS_INLINE uint64_t descends_at(int64_t i) const {
+    return i > 0 && source.indices[i] < source.indices[i - 1] ? 1 : 0;
+  }
+
+  GRADOPS_INLINE int64_t find_key(int64_t key) const {
+    const int64_t found = partition_point(
+        0, source.count, [&](int64_t i) { return source.key(i, 0, weights) < key; });
+    return found < source.count && source.key(found, 0, weights) == key ? found : kMissing;
+  }
+
+  // torch asks for sorted lines but does not check, and some of its own products leave them
+  // unsorted.
+  GRADOPS_INLINE int64_t find_in_line(int64_t line, int64_t plain, bool sorted) const {
+    int64_t found = source.line_bound(line, 0);
+    const int64_t end = source.line_bound(line, 1);
+    if (sorted) {
+      found = partition_point(found, end, [&](int64_t i) { return source.indices[i] < plain; });
+    } else {
+      while (found < end && source.indices[found] != plain) ++found;
+    }
+    return found < end && source.indices[found] == plain ? found : kMissing;
+  }
+};
+
+}  // namespace gradops

@@ -1,0 +1,264 @@
+// Reduce and map for one slab, with the lanes along a single slice or across neighbouring ones.
+#pragma once
+
+#include "core/partial.h"
+#include "cpu/kernels.h"
+#include "cpu/simd/access.h"
+
+namespace gradops::cpu::GRADOPS_ISA {
+
+template <class T>
+struct Slab {
+  const T *a, *b;
+  T* result;
+  Acc<T>* norm;
+  int64_t a_row, b_row, result_row;
+
+  static GRADOPS_INLINE Slab of(const Block& block, int64_t slab) {
+    // Without a second input, `b` is never used; this keeps its arithmetic off a null pointer.
+    const BlockOperand& b = block.b.data != nullptr ? block.b : block.a;
+    auto* norm = static_cast<Acc<T>*>(block.norm.data);
+    return {static_cast<const T*>(block.a.data) + slab * block.a.slab,
+            static_cast<const T*>(b.data) + slab * b.slab,
+            static_cast<T*>(block.result.data) + slab * block.result.slab,
+            norm + slab * block.norm.slab,
+            block.a.row,
+            b.row,
+            block.result.row};
+  }
+
+  GRADOPS_INLINE Slab from_row(int64_t row) const {
+    return {a + row * a_row, b + row * b_row, result + row * result_row, norm, a_row,
+            b_row,           result_row};
+  }
+};
+
+// What the two directions share: a formula applied to one vector at given offsets.
+template <class F, class T>
+struct Steps {
+  using M = typename F::Math;
+  using V = typename F::Value;
+  using State = Partial<F>;
+  using Factors = typename F::Factors;
+  static constexpr int N = M::kLanes;
+
+  struct Inputs {
+    V a, b;
+  };
+
+  template <class Count>
+  static GRADOPS_INLINE Inputs read(const T* a, const T* b, Count count) {
+    return {load<N>(a, count), F::kInputs == 2 ? load<N>(b, count) : V{}};
+  }
+
+  template <class Count>
+  static GRADOPS_INLINE void write(T* result, Inputs x, Factors factors, Count count) {
+    store<N>(result, F::map(x.a, x.b, factors), count);
+  }
+};
+
+// One contiguous slice. A state that leaves these functions is the same in every lane.
+template <class F, class T>
+struct Along : Steps<F, T> {
+  using Base = Steps<F, T>;
+  using Base::N;
+  using typename Base::Inputs;
+  using typename Base::M;
+  using typename Base::State;
+  using typename Base::V;
+
+  static GRADOPS_INLINE State start(const Slab<T>& slab) {
+    return F::kReference == Reference::kNorm ? State::empty(M::splat(*slab.norm)) : State::empty();
+  }
+
+  // A slice that fits one vector never leaves the registers, and takes no branch.
+  static GRADOPS_INLINE void run_short(const Slab<T>& slab, int count,
+                                       const FormulaOptions& options) {
+    const Inputs x = Base::read(slab.a, slab.b, count);
+    State state = start(slab);
+    if constexpr (State::kTracksPeak) state.reference = fold_max(peak(state.reference, x, count));
+    state.sum = fold_sum(term(state.reference, x, count));
+    const auto factors = state.finish(options);
+    Base::write(slab.result, x, factors, count);
+    if constexpr (F::kWritesNorm) *slab.norm = factors.norm[0];
+  }
+
+  static GRADOPS_INLINE State reduce(const Slab<T>& slab, int64_t length) {
+    // Short enough to stay in L1 between the two sweeps, and to keep rounding errors small.
+    constexpr int64_t kPiece = 2048;
+    State state = start(slab);
+    for (int64_t done = 0; done < length; done += kPiece) {
+      const T *a = slab.a + done, *b = slab.b + done;
+      const int64_t size = smaller(kPiece, length - done);
+      if constexpr (State::kTracksPeak) {
+        const V top = fold_max(sweep(
+            a, b, size, state.reference,
+            [](V so_far, Inputs x, auto count) { return peak(so_far, x, count); },
+            [](V x, V y) { return M::max(x, y); }));
+        if (done == 0) {
+          state.reference = top;
+        } else {
+          state.raise_peak(top);
+        }
+      }
+      const V reference = state.reference;
+      state.sum += sweep(
+          a, b, size, M::splat(0),
+          [&](V so_far, Inputs x, auto count) { return so_far + term(reference, x, count); },
+          [](V x, V y) { return x + y; });
+    }
+    state.sum = fold_sum(state.sum);
+    return state;
+  }
+
+  static GRADOPS_INLINE void map(const Slab<T>& slab, int64_t length, State total,
+                                 const FormulaOptions& options) {
+    const auto factors = total.finish(options);
+    for_each_vector<N>(length, [&](int64_t at, auto count) {
+      Base::write(slab.result + at, Base::read(slab.a + at, slab.b + at, count), factors, count);
+    });
+    if constexpr (F::kWritesNorm) {
+      if (slab.norm != nullptr) *slab.norm = factors.norm[0];
+    }
+  }
+
+  static void run(Slab<T> slab, int64_t length, FormulaOptions options) {
+    map(slab, length, reduce(slab, length), options);
+  }
+
+ private:
+  static GRADOPS_INLINE V within(V x, V, Whole) { return x; }
+  static GRADOPS_INLINE V within(V x, V otherwise, int count) {
+    return M::first_lanes(count) ? x : otherwise;
+  }
+  template <class Count>
+  static GRADOPS_INLINE V peak(V so_far, Inputs x, Count count) {
+    return M::max(so_far, within(F::magnitude(x.a, x.b), so_far, count));
+  }
+  template <class Count>
+  static GRADOPS_INLINE V term(V reference, Inputs x, Count count) {
+    return within(F::term(x.a, x.b, reference), M::splat(0), count);
+  }
+  static GRADOPS_INLINE V fold_max(V x) {
+    return M::fold(x, [](V a, V b) { return M::max(a, b); });
+  }
+  static GRADOPS_INLINE V fold_sum(V x) {
+    return M::fold(x, [](V a, V b) { return a + b; });
+  }
+
+  // Two chains, so that the latency of one step doesn't set the pace.
+  template <class Step, class Join>
+  static GRADOPS_INLINE V sweep(const T* a, const T* b, int64_t length, V initial, Step step,
+                                Join join) {
+    V even = initial, odd = initial;
+    for_each_vector<N>(length, [&](int64_t at, auto count) {
+      even = std::exchange(odd, step(even, Base::read(a + at, b + at, count), count));
+    });
+    return join(even, odd);
+  }
+};
+
+// Neighbouring slices, one in each lane. Rows are read a few at a time from left to right, which
+// suits the prefetcher whatever their distance.
+template <class F, class T>
+struct Across : Steps<F, T> {
+  using Base = Steps<F, T>;
+  using Base::N;
+  using typename Base::Factors;
+  using typename Base::State;
+  using typename Base::V;
+
+  // Slices of one vector's width, which need no array of states.
+  static GRADOPS_INLINE void run_narrow(const Slab<T>& slab, int64_t rows, int count,
+                                        const FormulaOptions& options) {
+    const Factors factors = finish(slab, reduce_rows(slab, 0, rows, 0, count), 0, count, options);
+    map_rows(slab, 0, rows, 0, count, factors);
+  }
+
+  // `states` has one for each vector of columns.
+  static void reduce(Slab<T> slab, int64_t rows, int64_t columns, State* states) {
+    // Sums are grouped in three levels, to keep the rounding error of long slices small.
+    const int64_t band = rows_at_once(columns), piece = 32 * band;
+    State recent[kMostColumns / N];
+    for (int64_t top = 0; top < rows; top += piece) {
+      State* into = top == 0 ? states : recent;
+      for (int64_t row = top; row < smaller(top + piece, rows); row += band) {
+        for_each_vector<N>(columns, [&](int64_t column, auto count) {
+          const State state = reduce_rows(slab, row, smaller(row + band, rows), column, count);
+          if (row == top) {
+            into[column / N] = state;
+          } else {
+            into[column / N].merge(state);
+          }
+        });
+      }
+      for (int64_t i = 0; top > 0 && i < ceil_div(columns, N); ++i) states[i].merge(recent[i]);
+    }
+  }
+
+  static void map(Slab<T> slab, int64_t rows, int64_t columns, const State* totals,
+                  FormulaOptions options) {
+    Factors factors[kMostColumns / N];
+    for_each_vector<N>(columns, [&](int64_t column, auto count) {
+      factors[column / N] = finish(slab, totals[column / N], column, count, options);
+    });
+    const int64_t band = rows_at_once(columns);
+    for (int64_t row = 0; row < rows; row += band) {
+      for_each_vector<N>(columns, [&](int64_t column, auto count) {
+        map_rows(slab, row, smaller(row + band, rows), column, count, factors[column / N]);
+      });
+    }
+  }
+
+  static void run(Slab<T> slab, int64_t rows, int64_t columns, FormulaOptions options) {
+    State states[kMostColumns / N];
+    reduce(slab, rows, columns, states);
+    map(slab, rows, columns, states, options);
+  }
+
+ private:
+  static GRADOPS_INLINE int64_t rows_at_once(int64_t columns) { return columns <= N ? 32 : 8; }
+
+  template <class Count>
+  static GRADOPS_INLINE State reduce_rows(const Slab<T>& slab, int64_t begin, int64_t end,
+                                          int64_t column, Count count) {
+    const auto read = [&](int64_t row) {
+      return Base::read(slab.a + row * slab.a_row + column, slab.b + row * slab.b_row + column,
+                        count);
+    };
+    State state = State::empty();
+    if constexpr (F::kReference == Reference::kNorm)
+      state.reference = load<N>(slab.norm + column, count);
+    for (int64_t row = begin; State::kTracksPeak && row < end; ++row) {
+      const auto x = read(row);
+      state.preview(x.a, x.b);
+    }
+    for (int64_t row = begin; row < end; ++row) {
+      const auto x = read(row);
+      state.add_previewed(x.a, x.b);
+    }
+    return state;
+  }
+
+  template <class Count>
+  static GRADOPS_INLINE Factors finish(const Slab<T>& slab, State total, int64_t column,
+                                       Count count, const FormulaOptions& options) {
+    const Factors factors = total.finish(options);
+    if constexpr (F::kWritesNorm) {
+      if (slab.norm != nullptr) store<N>(slab.norm + column, factors.norm, count);
+    }
+    return factors;
+  }
+
+  template <class Count>
+  static GRADOPS_INLINE void map_rows(const Slab<T>& slab, int64_t begin, int64_t end,
+                                      int64_t column, Count count, Factors factors) {
+    for (int64_t row = begin; row < end; ++row) {
+      const auto x =
+          Base::read(slab.a + row * slab.a_row + column, slab.b + row * slab.b_row + column, count);
+      Base::write(slab.result + row * slab.result_row + column, x, factors, count);
+    }
+  }
+};
+
+}  // namespace gradops::cpu::GRADOPS_ISA

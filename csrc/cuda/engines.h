@@ -1,0 +1,34 @@
+// The CUDA engines' entry points. Each queues its work on one stream and never waits for it; equal
+// inputs give equal bits. Malformed indices trip a device-side assertion.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "core/match.h"
+#include "core/views.h"
+
+namespace gradops::cuda {
+
+class Context {
+ public:
+  Context(cudaStream_t stream, int multiprocessors)
+      : stream(stream), multiprocessors(multiprocessors) {}
+  virtual ~Context() = default;
+
+  // Uninitialised device memory, aligned to 256 bytes, that lasts for the work queued in this call.
+  virtual void* scratch(size_t bytes) = 0;
+
+  const cudaStream_t stream;
+  const int multiprocessors;
+};
+
+void run(const SliceView& view, Context& context);
+void run(const SegmentView& view, Context& context);
+void run(const MatrixVectorView& view, Context& context);
+void run(const KeyView& view, Context& context);
+void run(const MatchView& view, Context& context);
+
+// Writes the keys in ascending order and, to `order`, the entry that each came from. Stable.
+void run(const KeyView& view, void* order, Context& context);
+
+}  // namespace gradops::cuda

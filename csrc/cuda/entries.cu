@@ -1,0 +1,142 @@
+// Keys of stored entries, and one tensor's values at another's entries.
+#include "cuda/device.cuh"
+
+namespace gradops::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kPerThread = 8;
+constexpr int kPerBlock = kThreads * kPerThread;
+
+struct BlockMemory {
+  int64_t lines[2];
+  int64_t found[kPerBlock];
+};
+
+// Searches all lines for the block's first and last entry only; the others lie between those.
+__device__ __forceinline__ LineRange lines_of_block(const Entries& entries, int64_t first,
+                                                    int count) {
+  if (entries.storage != Storage::kCompressed) return {};
+  int64_t* lines = shared_memory<BlockMemory>()->lines;
+  if (threadIdx.x < 2) lines[threadIdx.x] = entries.line_of(first + threadIdx.x * (count - 1));
+  __syncthreads();
+  return {lines[0], lines[1]};
+}
+
+// Every line is checked by some thread, whether or not an entry is found in it.
+__device__ __forceinline__ void check_lines(const Entries& entries) {
+  if (entries.storage != Storage::kCompressed) return;
+  for (int64_t line = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+       line < entries.batches * entries.lines(); line += int64_t{gridDim.x} * kThreads) {
+    GRADOPS_DEVICE_ASSERT(entries.line_is_valid(line),
+                          "offsets must rise from 0 to the number of entries");
+  }
+}
+
+__global__ void __launch_bounds__(kThreads, 5) keys_kernel(const __grid_constant__ KeyView view) {
+  const Entries& entries = view.entries;
+  check_lines(entries);
+  const int64_t first = int64_t{blockIdx.x} * kPerBlock;
+  const int count = smaller(entries.count - first, kPerBlock);
+  if (count <= 0) return;
+  const LineRange range = view.needs_lines() ? lines_of_block(entries, first, count) : LineRange{};
+#pragma unroll 2
+  for (int i = threadIdx.x; i < count; i += kThreads) {
+    const int64_t key = entries.key(first + i, entries.line_of(first + i, range), view.weights);
+    GRADOPS_DEVICE_ASSERT(key >= 0, "index out of range");
+    store_index(view.keys, view.wide, first + i, key);
+  }
+}
+
+struct MatchPlan {
+  MatchView view;
+  Survey* survey;
+  int block_entries;
+};
+
+__global__ void __launch_bounds__(kThreads, 5)
+    survey_kernel(const __grid_constant__ MatchPlan plan) {
+  const int64_t size = plan.view.survey_size();
+  Survey survey{};
+  bool valid = true;
+#pragma unroll 4
+  for (int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x; i < size;
+       i += int64_t{gridDim.x} * kThreads) {
+    valid &= plan.view.survey_at(i, survey);
+  }
+  GRADOPS_DEVICE_ASSERT(valid, "the gradient's offsets or indices are out of order or range");
+  auto disorder = static_cast<long long>(survey.disorder);
+  for (int distance = 1; distance < kWarp; distance *= 2) {
+    disorder += __shfl_xor_sync(kFullWarp, disorder, distance);
+  }
+  const bool differs = __any_sync(kFullWarp, survey.differences != 0);
+  if (threadIdx.x % kWarp != 0) return;
+  if (differs) store_relaxed(&plan.survey->differences, 1);
+  if (disorder != 0)
+    atomicAdd(reinterpret_cast<unsigned long long*>(&plan.survey->disorder), disorder);
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, 5)
+    match_kernel(const __grid_constant__ MatchPlan plan) {
+  const MatchView& view = plan.view;
+  const Survey survey = plan.survey != nullptr ? *plan.survey : Survey{};
+  const bool same = view.same_pattern(survey);
+  if (!same) check_lines(view.target);
+  const int64_t first = int64_t{blockIdx.x} * plan.block_entries;
+  const int count = smaller(view.target.count - first, plan.block_entries);
+  if (count <= 0) return;
+  int64_t* found = shared_memory<BlockMemory>()->found;
+  if (!same) {
+    const LineRange range = lines_of_block(view.target, first, count);
+    for (int i = threadIdx.x; i < count; i += kThreads) {
+      found[i] = view.locate(first + i, view.target.line_of(first + i, range), survey);
+      GRADOPS_DEVICE_ASSERT(found[i] != MatchView::kMalformed, "index out of range");
+    }
+    __syncthreads();
+  }
+  const T* __restrict__ source = static_cast<const T*>(view.source_values);
+  T* __restrict__ result = static_cast<T*>(view.result) + first * view.width;
+  // A block has several entries only if together they are small enough for 32-bit division.
+  const unsigned width = view.width;
+#pragma unroll 4
+  for (int64_t at = threadIdx.x; at < count * view.width; at += kThreads) {
+    const int i = count == 1 ? 0 : width == 1 ? at : static_cast<unsigned>(at) / width;
+    const int64_t entry = same ? first + i : found[i];
+    result[at] = entry < 0
+                     ? T{}
+                     : source[entry * view.entry_stride + view.dense_offset(at - i * view.width)];
+  }
+}
+
+// Enough blocks for the entries, and for the lines to be checked at a fair pace.
+int64_t blocks_for(const Entries& entries, int64_t block_entries) {
+  const int64_t lines =
+      entries.storage == Storage::kCompressed ? entries.batches * entries.lines() : 0;
+  return larger(ceil_div(entries.count, block_entries), ceil_div(lines, kPerBlock));
+}
+
+}  // namespace
+
+void run(const KeyView& view, Context& context) {
+  launch(keys_kernel, {blocks_for(view.entries, kPerBlock), kThreads, sizeof(BlockMemory::lines)},
+         context, view);
+}
+
+void run(const MatchView& view, Context& context) {
+  MatchPlan plan{view, nullptr,
+                 static_cast<int>(smaller(ceil_div(8 * kPerBlock, view.width), kPerBlock))};
+  if (view.needs_survey()) {
+    plan.survey = static_cast<Survey*>(zeroed_scratch(sizeof(Survey), context));
+    const int64_t blocks =
+        smaller(ceil_div(view.survey_size(), kThreads), 16 * context.multiprocessors);
+    launch(survey_kernel, {blocks, kThreads}, context, plan);
+  }
+  with_element_size(view.element_size, [&](auto element) {
+    launch(match_kernel<decltype(element)>,
+           {blocks_for(view.target, plan.block_entries), kThreads, sizeof(BlockMemory)}, context,
+           plan);
+  });
+}
+
+}  // namespace gradops::cuda

@@ -1,0 +1,327 @@
+#include "cuda/plans.h"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+namespace gradops::cuda {
+namespace {
+
+using Strides = std::array<int64_t, 3>;  // by Axis
+
+Strides strides_of(const Operand& operand) { return {operand.inner, operand.along, operand.outer}; }
+Strides extents_of(const SliceView& view) { return {view.inner, view.length, view.outer}; }
+int input_count(const SliceView& view) { return view.b.data != nullptr ? 2 : 1; }
+
+int pack_size(const SliceView& view) {
+  return 16 / std::max(size_of(view.input_type), size_of(view.result_type));
+}
+
+int64_t phase(const SliceView& view, const Operand& operand, Dtype type) {
+  const uintptr_t element = reinterpret_cast<uintptr_t>(operand.data) / size_of(type);
+  return static_cast<int64_t>(element % pack_size(view));
+}
+
+// Whether each element of `input` lies as far past a pack boundary as the result's does.
+bool lines_up(const SliceView& view, const Operand& input) {
+  const auto congruent = [&](int64_t a, int64_t b) { return (a - b) % pack_size(view) == 0; };
+  bool same = phase(view, input, view.input_type) == phase(view, view.result, view.result_type);
+  for (int axis = 0; axis < 3; ++axis) {
+    same &= extents_of(view)[axis] == 1 ||
+            congruent(strides_of(input)[axis], strides_of(view.result)[axis]);
+  }
+  for (int d = 0; d < view.batch_dims; ++d) same &= congruent(input.batch[d], view.result.batch[d]);
+  return same;
+}
+
+bool is_ragged(const SliceView& view, int64_t run) {
+  return run % pack_size(view) != 0 || phase(view, view.result, view.result_type) != 0;
+}
+
+// A cooperative launch is sure of one block on each multiprocessor.
+int most_exchanging_parts(int multiprocessors) {
+  return std::min(tuning.most_exchanging_blocks, multiprocessors);
+}
+
+// Axes from the fastest in memory to the slowest. A broadcast operand has no order of its own.
+std::array<Axis, 3> memory_order(const Strides& strides, const Strides& extents) {
+  bool broadcast = false;
+  for (int axis = 0; axis < 3; ++axis) broadcast |= extents[axis] > 1 && strides[axis] == 0;
+  std::array<Axis, 3> order{kInner, kAlong, kOuter};
+  const auto rank = [&](Axis axis) {
+    return extents[axis] == 1 ? INT64_MAX : broadcast ? int64_t{axis} : strides[axis];
+  };
+  std::sort(order.begin(), order.end(), [&](Axis x, Axis y) {
+    return std::make_pair(rank(x), x) < std::make_pair(rank(y), y);
+  });
+  return order;
+}
+
+// `extents` and `global` count packs along kInner if the walk moves runs.
+Walk plan_walk(const Strides& extents, const Strides& global, const Strides& shared,
+               const std::array<Axis, 3>& order) {
+  Walk walk;
+  walk.threads = 1;
+  for (int level = 0; level < 3; ++level) {
+    const Axis axis = order[level];
+    const auto threads = static_cast<int>(smaller(extents[axis], kTileThreads / walk.threads));
+    walk.loops[level] = {axis, Divisor(threads), Divisor(walk.threads),
+                         static_cast<int>(shared[axis]), global[axis]};
+    walk.threads *= threads;
+  }
+  const auto trips = [&](const Walk::Loop& loop) {
+    return ceil_div(extents[loop.axis], loop.threads.value);
+  };
+  std::sort(std::begin(walk.loops), std::end(walk.loops),
+            [&](const auto& x, const auto& y) { return trips(x) > trips(y); });
+  return walk;
+}
+
+class TilePlanner {
+ public:
+  TilePlanner(const SliceView& view, int multiprocessors)
+      : view_(view), pack_(pack_size(view)), multiprocessors_(multiprocessors) {
+    plan_.view = view;
+    const Axis fastest = fastest_axis(view.result);
+    for (const Operand* input : {&view.a, &view.b}) {
+      if (input->data == nullptr || is_broadcast(*input)) continue;
+      transposes_ |= fastest_axis(*input) != fastest;
+      needs_outer_run_ |= fastest_axis(*input) == kOuter && view.inner * view.length > 1;
+    }
+    transposes_ |= view.inner > 1 && view.result.inner != 1;
+    plan_.packed = !transposes_ && !is_ragged(view, view.inner);
+    plan_.ragged = !transposes_ && !plan_.packed;
+    lanes_ = plan_.packed ? pack_ : 1;
+    own_result_tile_ = !plan_.packed && size_of(view.input_type) != size_of(view.result_type);
+  }
+
+  TilePlan plan() {
+    choose_slab();
+    choose_shared_layout();
+    choose_teams();
+    plan_walks();
+    place_in_shared_memory();
+    for (int axis = 0; axis < 3; ++axis) {
+      plan_.tiles[axis] = ceil_div(extents_of(view_)[axis], plan_.extent[axis]);
+    }
+    plan_.groups = view_.batches() * plan_.tiles[kOuter] * plan_.tiles[kInner];
+    plan_.split.parts = static_cast<int>(plan_.tiles[kAlong]);
+    plan_.split.width = plan_.team_stride * lanes_;
+    return plan_;
+  }
+
+ private:
+  Axis fastest_axis(const Operand& operand) const {
+    return memory_order(strides_of(operand), extents_of(view_))[0];
+  }
+
+  bool is_broadcast(const Operand& operand) const {
+    return (view_.inner > 1 && operand.inner == 0) || (view_.length > 1 && operand.along == 0);
+  }
+
+  int64_t elements_in(int bytes) const {
+    return bytes / (input_count(view_) * size_of(view_.input_type) +
+                    (own_result_tile_ ? size_of(view_.result_type) : 0));
+  }
+
+  // The widest even share of `inner` within `most`.
+  int64_t width_within(int64_t most) const {
+    const int64_t sector = larger(32 / size_of(view_.input_type), pack_);
+    return view_.inner <= most ? view_.inner
+                               : even_piece(view_.inner, larger(most, sector), sector);
+  }
+
+  void set_slab(int64_t width, int64_t rows) {
+    plan_.extent[kInner] = static_cast<int>(width);
+    plan_.extent[kAlong] = static_cast<int>(rows);
+  }
+
+  void split_slab(int run_bytes, Pass pass) {
+    const int64_t run = smaller(run_bytes / size_of(view_.input_type), kTileThreads * lanes_);
+    // Misaligned runs waste sectors at both ends, so a slab that is nearly one run stays whole.
+    const int64_t width =
+        width_within(plan_.ragged && view_.inner <= smaller(2 * run, kTileThreads) ? 2 * run : run);
+    set_slab(width, even_piece(view_.length, elements_in(tuning.tile_bytes) / width));
+    plan_.split.pass = plan_.extent[kAlong] < view_.length ? pass : Pass::kWhole;
+  }
+
+  void choose_slab() {
+    constexpr int64_t kOuterRun = 16;
+    const int64_t length = view_.length;
+    const int64_t run = smaller(view_.inner, tuning.tile_run_bytes / size_of(view_.input_type));
+    int64_t budget = elements_in(tuning.tile_bytes);
+    if (needs_outer_run_ && length * smaller(run, kOuterRun) * kOuterRun <= budget) {
+      budget /= kOuterRun;
+    } else if (length * run > budget) {
+      if (!plan_.packed || length * run > elements_in(tuning.tile_most_bytes)) {
+        split_slab(tuning.tile_run_bytes, Pass::kExchange);
+        // Beyond two rounds of polling, waiting costs more than reading twice.
+        const int64_t polled =
+            2 * kPolledSlots * kTileThreads / power_of_two_above(plan_.extent[kInner]);
+        const int64_t parts = ceil_div(length, plan_.extent[kAlong]);
+        if (parts > smaller(polled, most_exchanging_parts(multiprocessors_))) {
+          split_slab(tuning.tile_two_pass_run_bytes, Pass::kReduce);
+        }
+        return;
+      }
+      budget = length * run;
+    }
+    const bool fits = length * view_.inner <= budget;
+    set_slab(fits ? view_.inner : width_within(power_of_two_below(budget / length)), length);
+  }
+
+  // How many axes of `operand`'s tile form one contiguous run.
+  int run_axes_of(const Operand& operand) const {
+    if (view_.inner > 1 && operand.inner != 1) return 0;
+    if (plan_.extent[kInner] < view_.inner) return 1;
+    if (view_.length > 1 && operand.along != view_.inner) return 1;
+    if (plan_.extent[kAlong] < view_.length) return 2;
+    return view_.outer > 1 && operand.outer != view_.inner * view_.length ? 2 : 3;
+  }
+
+  void choose_shared_layout() {
+    const int run_axes = run_axes_of(view_.result);
+    const auto stride = [&](int dense, int axes, int64_t global) {
+      // Odd strides keep a transposing walk free of bank conflicts.
+      if (transposes_) return dense | 1;
+      if (!plan_.ragged || run_axes >= axes) return dense;
+      // Far enough apart that two runs never share a pack, and misaligned as the result is.
+      const int apart = dense + pack_ - 1;
+      return apart + static_cast<int>((global - apart) & (pack_ - 1));
+    };
+    plan_.along_stride = stride(plan_.extent[kInner], 2, view_.result.along);
+    plan_.outer_stride = stride(plan_.extent[kAlong] * plan_.along_stride, 3, view_.result.outer);
+    const int64_t slabs = elements_in(tuning.tile_bytes) / plan_.outer_stride;
+    plan_.extent[kOuter] = plan_.split.pass != Pass::kWhole
+                               ? 1
+                               : static_cast<int>(smaller(larger(slabs, 1), view_.outer));
+  }
+
+  void choose_teams() {
+    const int64_t units = ceil_div(plan_.extent[kInner], lanes_), rows = plan_.extent[kAlong];
+    int64_t stride = smaller(power_of_two_above(units), kTileThreads);
+    if (plan_.split.pass != Pass::kWhole) {
+      plan_.team_stride = static_cast<int>(stride);
+      plan_.team_size = kTileThreads / plan_.team_stride;
+      return;
+    }
+    // Several rounds of narrower teams, where that leaves fewer threads idle.
+    while (stride > kWarp && round_up(units, stride) * 4 > units * 5) stride /= 2;
+    const int64_t most = kTileThreads / stride;
+    int64_t size = larger(most / power_of_two_below(plan_.extent[kOuter]), 1);
+    if (plan_.outer_stride % 2 == 0) {
+      // Slabs an even stride apart collide in the banks, so neighbours go down the slab instead.
+      const int64_t in_one_access = plan_.packed ? 8 : kWarp;
+      size = larger(size, smaller(in_one_access / stride, power_of_two_below(rows * lanes_ / 4)));
+    }
+    plan_.team_stride = static_cast<int>(stride);
+    plan_.team_size = static_cast<int>(smaller(size, power_of_two_above(rows)));
+    const int slabs_at_once = kTileThreads / (plan_.team_stride * plan_.team_size);
+    int& slabs = plan_.extent[kOuter];
+    if (slabs > slabs_at_once && slabs < view_.outer) slabs -= slabs % slabs_at_once;
+  }
+
+  Walk walk_of(const Operand& operand, Dtype type, bool aligned) const {
+    Strides extents{plan_.extent[kInner], plan_.extent[kAlong], plan_.extent[kOuter]};
+    Strides global = strides_of(operand), shared{1, plan_.along_stride, plan_.outer_stride};
+    int run_axes =
+        transposes_ || !aligned ? 0 : std::min(run_axes_of(operand), run_axes_of(view_.result));
+    if (plan_.ragged && run_axes < run_axes_of(view_.result)) run_axes = 0;
+    if (run_axes == 0) return plan_walk(extents, global, shared, memory_order(global, extents));
+
+    for (int axis = 1; axis < run_axes; ++axis) extents[kInner] *= std::exchange(extents[axis], 1);
+    extents[kInner] = packs_in_run(static_cast<int>(extents[kInner]), pack_, plan_.ragged);
+    global[kInner] = shared[kInner] = pack_;
+    Walk walk = plan_walk(extents, global, shared, {kInner, kAlong, kOuter});
+    walk.run_axes = run_axes;
+    walk.low = operand.data;
+    walk.high = static_cast<const char*>(operand.data) + view_.span(operand) * size_of(type);
+    return walk;
+  }
+
+  void plan_walks() {
+    plan_.a = walk_of(view_.a, view_.input_type, lines_up(view_, view_.a));
+    if (view_.b.data != nullptr)
+      plan_.b = walk_of(view_.b, view_.input_type, lines_up(view_, view_.b));
+    plan_.result = walk_of(view_.result, view_.result_type, true);
+    if (view_.formula == Formula::kNormGrad) {
+      const Strides extents{plan_.extent[kInner], 1, plan_.extent[kOuter]};
+      const Strides global = strides_of(view_.norm);
+      plan_.norm =
+          plan_walk(extents, global, {1, 0, extents[kInner]}, memory_order(global, extents));
+    }
+  }
+
+  void place_in_shared_memory() {
+    int used = 0;
+    const auto take = [&](int64_t count, int size) {
+      return std::exchange(used, used + static_cast<int>(round_up(count * size, 16)));
+    };
+    const int64_t elements =
+        int64_t{plan_.extent[kOuter]} * plan_.outer_stride + (plan_.ragged ? 2 * pack_ : 0);
+    take(elements, size_of(view_.input_type));
+    if (view_.b.data != nullptr) plan_.b_at = take(elements, size_of(view_.input_type));
+    if (own_result_tile_) plan_.result_at = take(elements, size_of(view_.result_type));
+    if (view_.formula == Formula::kNormGrad) {
+      plan_.norm_at =
+          take(int64_t{plan_.extent[kOuter]} * plan_.extent[kInner], size_of(view_.norm_type));
+    }
+    if (plan_.team_size > 1 && plan_.team_size * plan_.team_stride > kWarp) {
+      plan_.scratch_at =
+          take(int64_t{kTileThreads} * lanes_, size_of(accumulation_type(view_.input_type)));
+    }
+    plan_.mailbox_at = take(1, sizeof(unsigned));
+    plan_.shared_bytes = used;
+  }
+
+  const SliceView& view_;
+  const int pack_, multiprocessors_;
+  int lanes_ = 1;
+  bool transposes_ = false;  // the operands run fastest along different axes
+  bool needs_outer_run_ = false;
+  bool own_result_tile_ = false;  // otherwise the result overwrites `a`
+  TilePlan plan_;
+};
+
+}  // namespace
+
+bool suits_rows(const SliceView& view) {
+  if (view.inner != 1 || view.result.along != 1) return false;
+  return !is_ragged(view, view.length) ||
+         view.length >= int64_t{tuning.row_least_ragged_packs} * pack_size(view);
+}
+
+RowPlan plan_rows(const SliceView& view, int multiprocessors) {
+  const int64_t packs = view.length / pack_size(view), held = kHeldPacks / input_count(view);
+  RowPlan plan{view, view.batches() * view.outer};
+  plan.ragged = is_ragged(view, view.length);
+  plan.a_aligned = view.a.along == 1 && lines_up(view, view.a);
+  plan.b_aligned = view.b.along == 1 && lines_up(view, view.b);
+
+  const bool splits = packs > tuning.row_most_threads * held;
+  plan.part_packs =
+      static_cast<int>(splits ? even_piece(packs, tuning.row_split_threads * held, kWarp) : packs);
+  if (splits) {
+    plan.split.parts = static_cast<int>(ceil_div(packs, plan.part_packs));
+    plan.split.pass = plan.split.parts <= most_exchanging_parts(multiprocessors) ? Pass::kExchange
+                                                                                 : Pass::kReduce;
+  }
+  const int64_t threads = ceil_div(plan.part_packs, held);
+  if (splits || threads > kWarp) {
+    plan.block_threads = plan.team_size = static_cast<int>(round_up(threads, kWarp));
+    return plan;
+  }
+  // With fewer than four threads, one access of a team would not cover whole sectors.
+  const int64_t least = plan.ragged ? larger(pack_size(view), 4) : 4;
+  plan.light = !plan.ragged && packs <= tuning.row_light_packs;
+  plan.team_size =
+      static_cast<int>(power_of_two_above(plan.light ? packs : larger(threads, least)));
+  plan.block_threads = tuning.row_block_threads;
+  return plan;
+}
+
+TilePlan plan_tiles(const SliceView& view, int multiprocessors) {
+  return TilePlanner(view, multiprocessors).plan();
+}
+
+}  // namespace gradops::cuda

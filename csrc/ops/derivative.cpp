@@ -1,0 +1,178 @@
+// One boxed Autograd kernel and one graph node serve every operator. They do what PyTorch's
+// generated code does; unlike torch::autograd::Function, that also works under torch.func.
+#include "ops/derivative.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/zeros_like.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/utils.h>
+#include <torch/csrc/autograd/graph_task.h>
+#include <torch/csrc/autograd/saved_variable.h>
+
+#include <algorithm>
+#include <mutex>
+
+namespace gradops {
+namespace {
+
+namespace autograd = torch::autograd;
+using Values = c10::ArrayRef<c10::IValue>;
+
+bool has(uint32_t set, size_t position) { return (set >> position & 1) != 0; }
+
+class DerivativeNode final : public autograd::Node {
+ public:
+  DerivativeNode(const Derivative& derivative, Values arguments, autograd::edge_list&& edges)
+      : Node(std::move(edges)), derivative_(derivative) {
+    constants_.first_dtype = arguments[0].toTensor().scalar_type();
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      const bool is_tensor = arguments[i].isTensor();
+      constants_.arguments.push_back(is_tensor ? c10::IValue() : arguments[i]);
+      if (is_tensor && has(derivative.saved_arguments, i)) {
+        saved_.push_back({i, false, autograd::SavedVariable(arguments[i].toTensor(), false)});
+      }
+    }
+  }
+
+  void save_outputs(Values outputs) {
+    constants_.outputs.resize(outputs.size());
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      if (!has(derivative_.saved_outputs, i)) continue;
+      saved_.push_back({i, true, autograd::SavedVariable(outputs[i].toTensor(), true)});
+    }
+  }
+
+  std::string name() const override { return derivative_.name; }
+
+  void release_variables() override {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    for (Saved& saved : saved_) saved.variable.reset_data();
+  }
+
+ private:
+  struct Saved {
+    size_t position;
+    bool is_output;
+    autograd::SavedVariable variable;
+  };
+
+  Tensors apply(Tensors&& grads) override {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    Call call = constants_;
+    for (const Saved& saved : saved_) {
+      if (saved.is_output) {
+        call.outputs[saved.position] = saved.variable.unpack(getptr());
+      } else {
+        call.arguments[saved.position] = saved.variable.unpack();
+      }
+    }
+    call.needed = 0;
+    for (int i = 0; i < derivative_.inputs; ++i)
+      call.needed |= uint32_t{task_should_compute_output(i)} << i;
+    const bool any =
+        std::any_of(grads.begin(), grads.end(), [](const Tensor& grad) { return grad.defined(); });
+    return any && call.needed != 0 ? derivative_.vjp(call, grads) : Tensors(derivative_.inputs);
+  }
+
+  const Derivative& derivative_;
+  Call constants_;
+  c10::SmallVector<Saved, 3> saved_;
+};
+
+// Nodes are held by std::shared_ptr in some versions of PyTorch and by c10::intrusive_ptr in
+// others.
+template <class Pointer = decltype(autograd::Edge::function), class... Arguments>
+auto make_node(Arguments&&... arguments) {
+  if constexpr (std::is_same_v<Pointer, std::shared_ptr<autograd::Node>>) {
+    return Pointer(new DerivativeNode(std::forward<Arguments>(arguments)...),
+                   [](typename Pointer::element_type* node) { deleteNode(node); });
+  } else {
+    return Pointer(c10::make_intrusive<DerivativeNode>(std::forward<Arguments>(arguments)...));
+  }
+}
+
+void set_tangents(const Derivative& derivative, Call call, Values outputs) {
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      derivative.jvp != nullptr, "torch_gradops: ", derivative.name,
+      " has no forward-mode derivative; use the segment functions on strided values");
+  Tensors tangents;
+  for (int i = 0; i < derivative.inputs; ++i) {
+    const Tensor input = call.tensor(i);
+    const bool is_dual = autograd::isFwGradDefined(input);
+    tangents.push_back(is_dual ? input._fw_grad(0) : at::zeros_like(input));
+    if (is_dual) call.arguments[i] = input._fw_primal(0);
+  }
+  for (const c10::IValue& output : outputs)
+    call.outputs.push_back(output.isTensor() ? output.toTensor() : Tensor());
+  const Tensors results = derivative.jvp(call, tangents);
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const Tensor& output = call.outputs[i];
+    if (output.defined()) output._set_fw_grad(results[i].to(output.scalar_type()), 0, false);
+  }
+}
+
+class AutogradKernel final : public c10::OperatorKernel {
+ public:
+  explicit AutogradKernel(const Derivative& derivative) : derivative_(derivative) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                  torch::jit::Stack* stack) {
+    const Values arguments = torch::jit::last(*stack, op.schema().arguments().size());
+    if (Tensor answer =
+            derivative_.shortcut != nullptr ? derivative_.shortcut(arguments) : Tensor();
+        answer.defined()) {
+      torch::jit::drop(*stack, arguments.size());
+      stack->emplace_back(std::move(answer));
+      return;
+    }
+    bool records = false, is_dual = false;
+    for (int i = 0; i < derivative_.inputs; ++i) {
+      const Tensor& input = arguments[i].toTensor();
+      records |= autograd::compute_requires_grad(input);
+      is_dual |= input.defined() && input._fw_grad(0).defined();
+    }
+    decltype(autograd::Edge::function) node;
+    if (records) {
+      autograd::edge_list edges;
+      edges.reserve(derivative_.inputs);
+      for (int i = 0; i < derivative_.inputs; ++i)
+        edges.push_back(autograd::impl::gradient_edge(arguments[i].toTensor()));
+      node = make_node(derivative_, arguments, std::move(edges));
+    }
+    Call dual_call;
+    if (is_dual) dual_call.arguments.assign(arguments.begin(), arguments.end());
+    {
+      const at::AutoDispatchBelowADInplaceOrView below_autograd;
+      op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
+    }
+    const Values outputs = torch::jit::last(*stack, op.schema().returns().size());
+    for (size_t i = 0; records && i < outputs.size(); ++i) {
+      autograd::set_history(outputs[i].isTensor() ? outputs[i].toTensor() : Tensor(), node);
+    }
+    if (is_dual) set_tangents(derivative_, std::move(dual_call), outputs);
+    // Last, so that the saved outputs keep their tangents.
+    if (records) static_cast<DerivativeNode&>(*node).save_outputs(outputs);
+  }
+
+ private:
+  const Derivative& derivative_;
+};
+
+}  // namespace
+
+torch::CppFunction autograd_kernel(const Derivative& derivative) {
+  return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<AutogradKernel>(derivative));
+}
+
+bool gradient_is_summed(const Tensor& input) {
+  const auto* nodes = autograd::get_current_graph_task_nodes_in_graph();
+  if (nodes == nullptr) return false;
+  const autograd::Edge edge = autograd::impl::gradient_edge(input);
+  int64_t senders = 0;
+  for (const autograd::Node* node : *nodes) {
+    senders += std::count(node->next_edges().begin(), node->next_edges().end(), edge);
+  }
+  return senders > 1;
+}
+
+}  // namespace gradops

@@ -1,0 +1,65 @@
+// How an operator states its derivatives. All use of autograd's internals is in derivative.cpp.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
+#include <torch/library.h>
+
+#include <vector>
+
+namespace gradops {
+
+using at::Tensor;
+using Tensors = std::vector<Tensor>;
+
+// The call that is being differentiated. A tensor that was not saved is None.
+struct Call {
+  c10::SmallVector<c10::IValue, 8> arguments;
+  c10::SmallVector<Tensor, 2> outputs;
+  at::ScalarType first_dtype{};  // of argument 0, saved or not
+  uint32_t needed = ~0U;
+
+  const c10::IValue& operator[](size_t i) const { return arguments[i]; }
+  const Tensor& tensor(size_t i) const { return arguments[i].toTensor(); }
+  // Whether anything uses the gradient of argument i.
+  bool needs(size_t i) const { return (needed >> i & 1) != 0; }
+};
+
+template <class... Position>
+constexpr uint32_t positions(Position... position) {
+  return (0U | ... | (1U << position));
+}
+
+struct Derivative {
+  const char* name;  // as grad_fn shows it
+  int inputs;        // the first so many arguments are differentiable tensors
+  uint32_t saved_arguments, saved_outputs;
+  // From the outputs' gradients, of which at least one is defined, to the inputs'.
+  Tensors (*vjp)(const Call& call, const Tensors& grads);
+  // From the inputs' tangents, all defined, to the outputs'. Null: there is no forward mode.
+  Tensors (*jvp)(const Call& call, const Tensors& tangents) = nullptr;
+  // If given, it may answer a call with other differentiable operators, by a defined tensor.
+  Tensor (*shortcut)(c10::ArrayRef<c10::IValue> arguments) = nullptr;
+};
+
+torch::CppFunction autograd_kernel(const Derivative& derivative);
+
+// Whether the running backward pass will add another gradient to the one for `input`.
+bool gradient_is_summed(const Tensor& input);
+
+// a + b, where an undefined tensor is 0.
+inline Tensor plus(const Tensor& a, const Tensor& b) {
+  return !a.defined() ? b : !b.defined() ? a : a.add(b);
+}
+
+// Autograd may hand a strided output a COO gradient, as a sparse embedding does.
+inline Tensor strided_grad(const Tensor& grad) {
+  return grad.layout() == at::kStrided ? grad : grad.to_dense();
+}
+
+// In at least float32, for formulas of several steps.
+inline Tensor wide(const Tensor& tensor) {
+  return c10::isReducedFloatingType(tensor.scalar_type()) ? tensor.to(at::kFloat) : tensor;
+}
+
+}  // namespace gradops

@@ -1,0 +1,35 @@
+// Owns the namespace, and tells how the library was built. Each operator is defined in its own
+// file.
+#include <torch/library.h>
+
+#include "cpu/engines.h"
+#include "cuda/tuning.h"
+
+namespace gradops {
+namespace {
+
+bool has_cuda() {
+#ifdef GRADOPS_WITH_CUDA
+  return true;
+#else
+  return false;
+#endif
+}
+
+// For measuring thresholds and for testing both sides of them. Not safe while other calls run.
+int64_t exchange_threshold(std::string_view name, int64_t value) {
+  for (const auto& [known, member] : cuda::kThresholds) {
+    if (name == known) return std::exchange(cuda::tuning.*member, static_cast<int>(value));
+  }
+  TORCH_CHECK(false, "there is no threshold named ", name);
+}
+
+}  // namespace
+
+TORCH_LIBRARY(gradops, library) {
+  library.def("_has_cuda", has_cuda);
+  library.def("_cpu_isa", [] { return std::string(cpu::instruction_set()); });
+  library.def("_exchange_threshold", exchange_threshold);
+}
+
+}  // namespace gradops

@@ -1,0 +1,250 @@
+#include "ops/segments.h"
+
+#include <ATen/ops/empty.h>
+#include <c10/util/accumulate.h>
+
+#include "ops/checks.h"
+#include "ops/engines.h"
+#include "ops/operators.h"
+#include "ops/tensor_views.h"
+
+namespace gradops {
+namespace {
+
+using Extents = at::OptionalIntArrayRef;
+using OptionalTensor = std::optional<Tensor>;
+
+// The private operators trust the shapes and types that their callers checked, but no index.
+Tensor run_segments(Formula formula, bool safe, const Tensor& a, const Tensor& b,
+                    const Tensor& given_groups, Extents key_extents, const OptionalTensor& order,
+                    int64_t dim) {
+  Tensor result = at::empty_symint(a.sym_sizes(), a.options());
+  if (!has_work(result)) return result;
+  SegmentView view{{formula, {0, false, safe}, dtype_of(a), dtype_of(a)}};
+  SliceView& values = view.values;
+  values.outer = c10::multiply_integers(a.sizes().slice(0, dim));
+  values.length = a.size(dim);
+  values.inner = c10::multiply_integers(a.sizes().slice(dim + 1));
+  c10::SmallVector<Tensor, 2> reshaped;
+  const auto operand = [&](const Tensor& tensor) -> Operand {
+    if (!tensor.defined()) return {};
+    if (tensor.is_contiguous())
+      return {input_data(tensor), values.length * values.inner, values.inner, 1};
+    const Tensor& flat =
+        reshaped.emplace_back(tensor.reshape({values.outer, values.length, values.inner}));
+    return {input_data(flat), flat.stride(0), flat.stride(1), flat.stride(2)};
+  };
+  values.a = operand(a);
+  values.b = operand(b);
+  values.result = operand(result);
+
+  const Tensor groups = given_groups.contiguous(),
+               permutation = order ? order->contiguous() : Tensor();
+  if (order) view.order = index_array(permutation);
+  if (key_extents) {
+    view.by_keys = {index_array(groups), static_cast<int>(key_extents->size()), values.length};
+    std::copy(key_extents->begin(), key_extents->end(), view.by_keys.extent);
+  } else {
+    view.by_offsets = {index_array(groups), groups.numel() / groups.size(-1), groups.size(-1) - 1};
+  }
+  run_on(result.device(), view);
+  return result;
+}
+
+Tensor softmax_kernel(const Tensor& src, const Tensor& groups, Extents key_extents,
+                      const OptionalTensor& order, int64_t dim, bool log, bool safe) {
+  return run_segments(SoftmaxKind{log, safe}.forward(), safe, src, {}, groups, key_extents, order,
+                      dim);
+}
+
+Tensor gradient_kernel(const Tensor& grad, const Tensor& out, const Tensor& groups,
+                       Extents key_extents, const OptionalTensor& order, int64_t dim, bool log,
+                       bool safe) {
+  return run_segments(SoftmaxKind{log, safe}.backward(), safe, grad, out, groups, key_extents,
+                      order, dim);
+}
+
+Tensor sum_kernel(const Tensor& x, const Tensor& groups, Extents key_extents,
+                  const OptionalTensor& order, int64_t dim) {
+  return run_segments(Formula::kSpreadSum, false, x, {}, groups, key_extents, order, dim);
+}
+
+// The CPU's counters are signed, so int32 serves below 2³¹ only.
+constexpr int64_t kNarrowBound = int64_t{1} << 31;
+
+std::tuple<Tensor, Tensor> allocate_sorted(const c10::SymInt& count, bool wide,
+                                           c10::Device device) {
+  const auto options = at::TensorOptions(device).dtype(wide ? at::kLong : at::kInt);
+  return {at::empty_symint({1, count}, options), at::empty_symint({count}, options)};
+}
+
+std::tuple<Tensor, Tensor> sort_keys(KeyView view, c10::Device device) {
+  view.wide = view.bound > kNarrowBound || view.entries.count >= kNarrowBound;
+  auto [keys, order] = allocate_sorted(view.entries.count, view.wide, device);
+  view.keys = keys.data_ptr();
+  if (view.entries.count > 0) run_on(device, view, order.data_ptr());
+  return {keys, order};
+}
+
+Segments of_sorted(const std::tuple<Tensor, Tensor>& sorted, int64_t dim, SoftmaxKind kind) {
+  return {std::get<0>(sorted), std::vector<int64_t>{INT64_MAX}, std::get<1>(sorted), dim, kind};
+}
+
+// Finding the largest index would make CUDA wait for the host, so a missing bound is assumed.
+std::tuple<Tensor, Tensor> sort_index_kernel(const Tensor& index,
+                                             std::optional<c10::SymInt> num_nodes) {
+  const c10::SymInt bound = num_nodes.value_or(kNarrowBound);
+  if (index.is_meta()) {
+    return allocate_sorted(index.sym_numel(),
+                           bound > kNarrowBound || index.sym_numel() >= kNarrowBound,
+                           index.device());
+  }
+  const Tensor contiguous = index.contiguous();
+  KeyView view{
+      {Storage::kCoordinates, index.numel(), 1, {bound.expect_int()}, index_array(contiguous)},
+      {{1}},
+      bound.expect_int()};
+  return sort_keys(view, index.device());
+}
+
+const Operator<decltype(softmax_kernel)> kSoftmax("gradops::_grouped_softmax");
+const Operator<decltype(gradient_kernel)> kGradient("gradops::_grouped_softmax_grad");
+const Operator<decltype(sum_kernel)> kSum("gradops::_grouped_sum");
+const Operator<decltype(sort_index_kernel)> kSortIndex("gradops::_sort_index");
+
+// From the arguments that begin at `first`.
+Segments segments_of(const Call& call, size_t first) {
+  Segments segments{
+      call.tensor(first), {}, call[first + 2].toOptional<Tensor>(), call[first + 3].toInt(), {}};
+  if (!call[first + 1].isNone()) segments.key_extents = call[first + 1].toIntVector();
+  if (call.arguments.size() > first + 4)
+    segments.kind = {call[first + 4].toBool(), call[first + 5].toBool()};
+  return segments;
+}
+
+SoftmaxDerivatives<Segments> derivatives_of(const Call& call, size_t first, const Tensor& out) {
+  const Segments segments = segments_of(call, first);
+  return {segments, segments.kind, out};
+}
+
+const Derivative kSoftmaxDerivative{
+    "GradopsSegmentSoftmaxBackward",
+    1,
+    positions(1, 3),
+    positions(0),
+    [](const Call& call, const Tensors& grads) -> Tensors {
+      return {segments_of(call, 1).gradient(grads[0], call.outputs[0])};
+    },
+    [](const Call& call, const Tensors& tangents) -> Tensors {
+      return {derivatives_of(call, 1, call.outputs[0]).push_forward(tangents[0])};
+    }};
+
+const Derivative kGradientDerivative{
+    "GradopsSegmentSoftmaxGradBackward",
+    2,
+    positions(0, 1, 2, 4),
+    positions(),
+    [](const Call& call, const Tensors& grads) {
+      return derivatives_of(call, 2, call.tensor(1)).gradient_vjp(call, grads[0]);
+    },
+    [](const Call& call, const Tensors& tangents) -> Tensors {
+      return {derivatives_of(call, 2, call.tensor(1)).gradient_jvp(call, tangents)};
+    }};
+
+Tensors sum_again(const Call& call, const Tensors& changes) {
+  return {segments_of(call, 1).sum(changes[0])};
+}
+
+const Derivative kSumDerivative{
+    "GradopsSegmentSumBackward", 1, positions(1, 3), positions(), sum_again, sum_again};
+
+void check_values(const Checks& check, Argument values) {
+  check.strided(values);
+  check.floating(values);
+  TORCH_CHECK(values.tensor.dim() > 0, check.op, ": ", values.name,
+              " must have a dim of entries, but is 0-D");
+}
+
+void check_ptr(const Checks& check, const Tensor& ptr, Argument values) {
+  check.index_vector({"ptr", ptr}, values);
+  TORCH_CHECK(ptr.sym_size(0) > 0, check.op, ": ptr must hold at least the offset 0, but is empty");
+}
+
+Tensor segment_softmax(const Tensor& src, const OptionalTensor& index, const OptionalTensor& ptr,
+                       std::optional<c10::SymInt> num_nodes, int64_t dim, bool log, bool safe) {
+  const Checks check(log ? "segment_log_softmax" : "segment_softmax");
+  const Argument values{"src", src};
+  check_values(check, values);
+  dim = check.dim(dim, values);
+  if (ptr) {
+    check_ptr(check, *ptr, values);
+    return check.blaming("ptr",
+                         [&] { return Segments{*ptr, {}, {}, dim, {log, safe}}.softmax(src); });
+  }
+  TORCH_CHECK_VALUE(index, check.op, ": one of index and ptr is needed, but both are None");
+  check.index_vector({"index", *index}, values);
+  check.shape({"index", *index}, src.sym_sizes().slice(dim, 1));
+  TORCH_CHECK_VALUE(!num_nodes || *num_nodes >= 0, check.op,
+                    ": num_nodes must not be negative, but is ", *num_nodes);
+  return check.blaming("index", [&] {
+    return of_sorted(kSortIndex(*index, num_nodes), dim, {log, safe}).softmax(src);
+  });
+}
+
+Tensor segment_softmax_grad(const Tensor& grad, const Tensor& out, const Tensor& ptr) {
+  const Checks check("segment_softmax_grad");
+  check_values(check, {"out", out});
+  check.strided({"grad", grad});
+  check.like({"grad", grad}, {"out", out});
+  check_ptr(check, ptr, {"out", out});
+  return check.blaming("ptr", [&] { return Segments{ptr, {}, {}, 0, {}}.gradient(grad, out); });
+}
+
+Extents extents_of(const Segments& segments) {
+  return segments.key_extents ? Extents(*segments.key_extents) : std::nullopt;
+}
+
+}  // namespace
+
+Segments Segments::sorted(KeyView view, c10::Device device, SoftmaxKind kind) {
+  return of_sorted(sort_keys(view, device), 0, kind);
+}
+
+Tensor Segments::softmax(const Tensor& src) const {
+  return kSoftmax(src, groups, extents_of(*this), order, dim, kind.log, kind.safe);
+}
+
+Tensor Segments::gradient(const Tensor& grad, const Tensor& out) const {
+  return kGradient(strided_grad(grad), out, groups, extents_of(*this), order, dim, kind.log,
+                   kind.safe);
+}
+
+Tensor Segments::sum(const Tensor& x) const {
+  return kSum(x, groups, extents_of(*this), order, dim);
+}
+
+TORCH_LIBRARY_FRAGMENT(gradops, library) {
+  define(library,
+         "_grouped_softmax(Tensor src, Tensor groups, int[]? key_extents, Tensor? order, int dim, "
+         "bool log, bool safe) -> Tensor",
+         softmax_kernel, kSoftmaxDerivative);
+  define(library,
+         "_grouped_softmax_grad(Tensor grad, Tensor out, Tensor groups, int[]? key_extents, "
+         "Tensor? order, int dim, bool log, bool safe) -> Tensor",
+         gradient_kernel, kGradientDerivative);
+  define(
+      library,
+      "_grouped_sum(Tensor x, Tensor groups, int[]? key_extents, Tensor? order, int dim) -> Tensor",
+      sum_kernel, kSumDerivative);
+  define_without_derivative(library,
+                            "_sort_index(Tensor index, SymInt? num_nodes) -> (Tensor, Tensor)",
+                            sort_index_kernel);
+  define_composite(library,
+                   "_segment_softmax(Tensor src, Tensor? index, Tensor? ptr, SymInt? "
+                   "num_nodes=None, int dim=0, bool log=False, bool safe=False) -> Tensor",
+                   segment_softmax);
+  define_composite(library, "segment_softmax_grad(Tensor grad, Tensor out, Tensor ptr) -> Tensor",
+                   segment_softmax_grad);
+}
+
+}  // namespace gradops

@@ -1,0 +1,28 @@
+// Softmax over groups of entries in strided values, as differentiable calls.
+#pragma once
+
+#include "core/entries.h"
+#include "ops/softmax_derivatives.h"
+
+namespace gradops {
+
+struct Segments {
+  // Offsets [batches..., groups + 1], or sorted keys [key dims, entries].
+  Tensor groups;
+  // Set if `groups` are keys: the extent of each key dim.
+  std::optional<std::vector<int64_t>> key_extents;
+  // If set, the groups' i-th entry is stored at order[i].
+  std::optional<Tensor> order;
+  int64_t dim = 0;
+  SoftmaxKind kind;
+
+  // The groups of entries with equal keys. `view` needs no `wide` and no `keys`.
+  static Segments sorted(KeyView view, c10::Device device, SoftmaxKind kind);
+
+  Tensor softmax(const Tensor& src) const;
+  Tensor gradient(const Tensor& grad, const Tensor& out) const;
+  // Gives every entry its group's sum.
+  Tensor sum(const Tensor& x) const;
+};
+
+}  // namespace gradops

@@ -1,0 +1,57 @@
+// COO, CSR and CSC tensors taken apart and put together. Autograd sees none of this.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "core/entries.h"
+
+namespace gradops {
+
+using at::Tensor;
+
+class SparseParts {
+ public:
+  // Checks that the parts' shapes agree, which torch does not always do.
+  explicit SparseParts(const Tensor& sparse);
+
+  bool compressed() const { return layout != at::kSparse; }
+  // Batch and sparse dims.
+  int64_t indexed_dims() const { return static_cast<int64_t>(shape.size()) - dense_dims; }
+  int64_t batch_dims() const { return compressed() ? indexed_dims() - 2 : 0; }
+  // For compressed layouts: the dim that `indices` run along.
+  int64_t plain_dim() const { return indexed_dims() - (layout == at::kSparseCsr ? 1 : 2); }
+
+  // True only if it is known without reading an index.
+  bool shares_pattern_with(const SparseParts& other) const;
+
+  // Valid while this object lives.
+  Entries entries();
+
+  Tensor with_values(const Tensor& new_values) const;
+
+  // The weighted sum of each entry's coordinates.
+  Tensor keys(const Weights& weights);
+
+  // The same entries, in the same order, in COO layout with `sparse_dims` >= indexed_dims().
+  SparseParts as_coo(int64_t sparse_dims);
+
+  at::Layout layout;
+  c10::DimVector shape;
+  int64_t dense_dims;
+  bool coalesced;
+  Tensor offsets, indices, values;
+
+ private:
+  Tensor contiguous_offsets_, contiguous_indices_;
+};
+
+// Row-major weights over the first `dims` extents, skipping dim `without`.
+KeyView row_major_keys(at::IntArrayRef shape, int64_t dims, int64_t without = -1);
+
+// A tensor equal to `sparse` in which an entry can be looked up: CSR, CSC or coalesced COO.
+Tensor searchable(const Tensor& sparse);
+
+// The values of `source`, of any layout, at the entries of `pattern`; 0 where it has none.
+Tensor read_at_entries(const Tensor& source, const Tensor& pattern);
+
+}  // namespace gradops

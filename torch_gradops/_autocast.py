@@ -1,0 +1,47 @@
+"""Autocast as stock does it. On CUDA, `mv` runs in low precision and the rest in float32."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_gradops._library import ops
+
+_kernels = torch.library.Library("gradops", "IMPL")
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return tensor.to(dtype) if eligible else tensor
+
+
+def _without_autocast(op: Any, *arguments: Any) -> Any:
+    with torch.autocast("cuda", enabled=False):
+        return op(*arguments)
+
+
+def _mv(input: Tensor, vec: Tensor) -> Any:
+    dtype = torch.get_autocast_dtype("cuda")
+    return _without_autocast(ops._mv, _cast(input, dtype), _cast(vec, dtype))
+
+
+def _softmax(
+    input: Tensor, dim: int, log: bool = False, safe: bool = False, dtype: torch.dtype | None = None
+) -> Any:
+    # The kernel widens as it reads, which saves a pass.
+    if dtype is None and input.dtype in (torch.float16, torch.bfloat16):
+        dtype = torch.float32
+    return _without_autocast(ops._softmax, input, dim, log, safe, dtype)
+
+
+def _register_in_float32(name: str) -> None:
+    def kernel(input: Tensor, *rest: Any) -> Any:
+        return _without_autocast(getattr(ops, name), _cast(input, torch.float32), *rest)
+
+    _kernels.impl(name, kernel, "AutocastCUDA")
+
+
+_kernels.impl("_mv", _mv, "AutocastCUDA")
+_kernels.impl("_softmax", _softmax, "AutocastCUDA")
+_register_in_float32("_normalize")
+_register_in_float32("_grouped_softmax")

@@ -1,0 +1,43 @@
+"""Drop-in functions for the matrix-vector product, truncation and L2 normalisation."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from torch_gradops._library import ops
+
+# Looking an overload up on every call would cost as much as a small kernel.
+_mv: Callable[..., Tensor] = ops._mv.default
+_trunc: Callable[..., Tensor] = ops._trunc.default
+_normalize: Callable[..., tuple[Tensor, Tensor]] = ops._normalize.default
+
+
+def mv(input: Tensor, vec: Tensor) -> Tensor:
+    """`torch.mv`, with both gradients from one pass over the matrix."""
+    if input.layout is not torch.strided:
+        return torch.mv(input, vec)
+    return _mv(input, vec)
+
+
+def trunc(input: Tensor) -> Tensor:
+    """`torch.trunc`."""
+    return _trunc(input)
+
+
+def normalize(
+    input: Tensor, p: float = 2.0, dim: int | Sequence[int] = 1, eps: float = 1e-12
+) -> Tensor:
+    """`F.normalize`: `input / max(‖input‖, eps)`.
+
+    Real inputs with p = 2 and one `dim` take one fused kernel each way, which neither overflows
+    nor underflows. Other cases go to PyTorch.
+    """
+    if p != 2 or not isinstance(dim, int) or not input.is_floating_point():
+        return torch.nn.functional.normalize(input, p, dim, eps)  # type: ignore[arg-type]
+    return _normalize(input, dim, eps)[0]
+
+
+def l2_normalize(input: Tensor, dim: int = -1, eps: float = 1e-10) -> Tensor:
+    """`input / sqrt(sum(input²) + eps)`, the convention of PaddlePaddle's `norm` op."""
+    return _normalize(input, dim, eps, True)[0]

@@ -1,0 +1,63 @@
+"""Drop-in softmax and log-softmax for strided tensors, sparse tensors and groups of entries."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from torch_gradops._library import ops
+
+_dense: Callable[..., Tensor] = ops._softmax.default
+_sparse: Callable[..., Tensor] = ops._sparse_softmax.default
+_segment: Callable[..., Tensor] = ops._segment_softmax.default
+
+
+def softmax(
+    input: Tensor, dim: int, dtype: torch.dtype | None = None, *, safe: bool = False
+) -> Tensor:
+    """`torch.softmax` and `torch.sparse.softmax`, for strided, COO, CSR and CSC tensors.
+
+    Entries that a sparse tensor does not store take no part. With `safe`, a slice that is all
+    `-inf` gives probability 0 and gradient 0 instead of NaN.
+    """
+    op = _dense if input.layout is torch.strided else _sparse
+    return op(input, dim, False, safe, dtype)
+
+
+def log_softmax(
+    input: Tensor, dim: int, dtype: torch.dtype | None = None, *, safe: bool = False
+) -> Tensor:
+    """The logarithm of `softmax`. With `safe`, a slice that is all `-inf` stays `-inf`."""
+    op = _dense if input.layout is torch.strided else _sparse
+    return op(input, dim, True, safe, dtype)
+
+
+def segment_softmax(
+    src: Tensor,
+    index: Tensor | None = None,
+    ptr: Tensor | None = None,
+    num_nodes: int | None = None,
+    dim: int = 0,
+    *,
+    safe: bool = False,
+) -> Tensor:
+    """`torch_geometric.utils.softmax`: a softmax along `dim` within each group of entries.
+
+    Group `i` is `ptr[i]:ptr[i + 1]` or, without `ptr`, the entries whose `index` is `i`. `ptr` is
+    much faster, because `index` is sorted on every call. Without `num_nodes`, `index` must be
+    below 2³¹.
+    """
+    return _segment(src, index, ptr, num_nodes, dim, False, safe)
+
+
+def segment_log_softmax(
+    src: Tensor,
+    index: Tensor | None = None,
+    ptr: Tensor | None = None,
+    num_nodes: int | None = None,
+    dim: int = 0,
+    *,
+    safe: bool = False,
+) -> Tensor:
+    """The logarithm of `segment_softmax`."""
+    return _segment(src, index, ptr, num_nodes, dim, True, safe)

@@ -1,0 +1,41 @@
+"""From strided values to sparse tensors and back, twice differentiably and in O(nnz) memory."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from torch_gradops._library import ops
+
+_sparse_like: Callable[..., Tensor] = ops._sparse_like.default
+_values: Callable[..., Tensor] = ops._values.default
+
+
+def sparse_csr_tensor(
+    crow_indices: Tensor, col_indices: Tensor, values: Tensor, size: Sequence[int]
+) -> Tensor:
+    """`torch.sparse_csr_tensor`. The result shares the memory of its arguments."""
+    values = torch.as_tensor(values)
+    pattern = torch.sparse_csr_tensor(
+        crow_indices, col_indices, values.detach(), tuple(size), device=values.device
+    )
+    return _sparse_like(values, pattern)
+
+
+def sparse_coo_tensor(
+    indices: Tensor, values: Tensor, size: Sequence[int], *, is_coalesced: bool | None = None
+) -> Tensor:
+    """`torch.sparse_coo_tensor`. Repeated indices stand for the sum of their values.
+
+    If the indices are sorted and unique, `is_coalesced=True` saves sorting them again.
+    """
+    values = torch.as_tensor(values)
+    pattern = torch.sparse_coo_tensor(
+        indices, values.detach(), tuple(size), device=values.device, is_coalesced=is_coalesced
+    )
+    return _sparse_like(values, pattern)
+
+
+def values(input: Tensor) -> Tensor:
+    """`input.values()` for COO, CSR and CSC. An uncoalesced tensor is coalesced first."""
+    return _values(input)

@@ -1,0 +1,139 @@
+"""Autograd Functions whose backward calls a `torch.ops.gradops` operator.
+
+Call them with `.apply`, subclass them, or copy one to put its gradient behind a forward of your
+own. The drop-in functions attach the same gradients in C++, and cost less per call.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from torch_gradops import _dense, _softmax
+from torch_gradops._library import ops
+
+__all__ = [
+    "L2Normalize",
+    "LogSoftmax",
+    "Mv",
+    "SegmentSoftmax",
+    "Softmax",
+    "SparseSoftmax",
+    "Trunc",
+]
+
+
+class Mv(Function):
+    """`Mv.apply(mat, vec)`"""
+
+    @staticmethod
+    def forward(mat: Tensor, vec: Tensor) -> Tensor:
+        return torch.mv(mat, vec)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        # Under autocast the forward ran in the gradient's dtype.
+        mat, vec = (saved.to(grad.dtype) for saved in ctx.saved_tensors)
+        return ops.mv_grad(grad, mat, vec, ctx.needs_input_grad)
+
+
+class Trunc(Function):
+    """`Trunc.apply(x)`"""
+
+    @staticmethod
+    def forward(x: Tensor) -> Tensor:
+        return torch.trunc(x)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return ops.trunc_grad(grad)
+
+
+class _SavesOutput(Function):
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, int], output: Tensor) -> None:
+        ctx.save_for_backward(output)
+        ctx.dim = inputs[1]
+
+
+class Softmax(_SavesOutput):
+    """`Softmax.apply(x, dim)`, for a strided `x`."""
+
+    @staticmethod
+    def forward(x: Tensor, dim: int) -> Tensor:
+        return _softmax.softmax(x, dim)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return ops.softmax_grad(grad, *ctx.saved_tensors, ctx.dim), None
+
+
+class LogSoftmax(_SavesOutput):
+    """`LogSoftmax.apply(x, dim)`, for a strided or sparse `x`."""
+
+    @staticmethod
+    def forward(x: Tensor, dim: int) -> Tensor:
+        return _softmax.log_softmax(x, dim)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return ops.log_softmax_grad(grad, *ctx.saved_tensors, ctx.dim), None
+
+
+class SparseSoftmax(_SavesOutput):
+    """`SparseSoftmax.apply(x, dim)`, for COO, CSR and CSC."""
+
+    @staticmethod
+    def forward(x: Tensor, dim: int) -> Tensor:
+        return _softmax.softmax(x, dim)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (out,) = ctx.saved_tensors
+        op = ops.softmax_coo_grad if out.is_sparse else ops.softmax_csr_grad
+        return op(grad, out, ctx.dim), None
+
+
+class L2Normalize(Function):
+    """`L2Normalize.apply(x, dim, eps)`: `x / sqrt(sum(x²) + eps)`."""
+
+    @staticmethod
+    def forward(x: Tensor, dim: int, eps: float) -> Tensor:
+        return _dense.l2_normalize(x, dim, eps)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, int, float], output: Tensor) -> None:
+        x, ctx.dim, ctx.eps = inputs
+        ctx.save_for_backward(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        # The norm is computed again: a saved one would be a constant to the second derivative.
+        x = ctx.saved_tensors[0].to(grad.dtype)
+        _, norm = ops._normalize(x, ctx.dim, ctx.eps, True)
+        return ops.norm_grad(grad, x, norm, ctx.dim), None, None
+
+
+class SegmentSoftmax(Function):
+    """`SegmentSoftmax.apply(src, ptr)`"""
+
+    @staticmethod
+    def forward(src: Tensor, ptr: Tensor) -> Tensor:
+        return _softmax.segment_softmax(src, ptr=ptr)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(output, inputs[1])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return ops.segment_softmax_grad(grad, *ctx.saved_tensors), None
