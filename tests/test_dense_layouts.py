@@ -1,21 +1,22 @@
 """Strides, storage offsets and memory formats of the slice engine's operands and results."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import LAYOUTS, check_dense, forward_backward, permuted, randn, upstream
 
 import torch_gradops as tg
 
 
-def assert_formats(results, x):
-    """`x` must be dense and have no dim of size 1, so that its strides are unambiguous."""
-    for name, result in results.items():
-        if "softmax" in name:
-            assert result.is_contiguous(), name
-        else:
-            assert result.stride() == x.stride(), name
+def assert_stock_formats(x, dim, grad):
+    """No dim may have size 1, so that strides are unambiguous."""
+    for name, stock in (("softmax", F.softmax), ("log_softmax", F.log_softmax), ("normalize", F.normalize)):
+        ours = forward_backward(partial(getattr(tg, name), dim=dim), x, grad)
+        theirs = forward_backward(partial(stock, dim=dim), x, grad)
+        assert [t.stride() for t in ours] == [t.stride() for t in theirs], name
 
 
 @pytest.mark.parametrize("arrange", LAYOUTS)
@@ -66,9 +67,12 @@ def test_channels_last(device, dtype, shape, memory_format):
 
     x = randn(shape, device, dtype)
     for dim in range(len(shape)):
-        assert_formats(check_dense(arrange(x), dim, arrange(upstream(x)), arrange), arrange(x))
-        assert_formats(check_dense(arrange(x), dim, upstream(x)), arrange(x))
-    assert_formats(check_dense(x, 1, arrange(upstream(x))), x)
+        check_dense(arrange(x), dim, arrange(upstream(x)), arrange)
+        check_dense(arrange(x), dim, upstream(x))
+        for scores, grad in itertools.product((x, arrange(x)), repeat=2):
+            assert_stock_formats(scores, dim, grad)
+        assert_stock_formats(arrange(x), dim, x.new_ones(()).expand(shape))
+    check_dense(x, 1, arrange(upstream(x)))
 
 
 @pytest.mark.parametrize("rank", range(2, 8))
@@ -78,7 +82,8 @@ def test_independent_permutations(device, rank):
 
     for dim in [*range(rank)] * 2:
         x = shuffle(randn((4, 3, 2, 5, 2, 3, 2)[:rank], device))
-        assert_formats(check_dense(x, dim, shuffle(upstream(x)), shuffle), x)
+        check_dense(x, dim, shuffle(upstream(x)), shuffle)
+        assert_stock_formats(x, dim, shuffle(upstream(x)))
 
 
 @pytest.mark.parametrize("function", [tg.softmax, tg.log_softmax, tg.normalize, tg.l2_normalize])
