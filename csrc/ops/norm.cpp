@@ -55,11 +55,8 @@ Tensor norm_grad_kernel(const Tensor& grad, const Tensor& x, const Tensor& norm,
               ": norm is ", norm.scalar_type(), ", but must be ", x.scalar_type(),
               " like x, or the accumulation type ", wide_type);
 
-  // Stock's gradient is laid out like `grad`, unless that is broadcast.
-  const bool broadcast =
-      std::any_of(grad.sym_strides().begin(), grad.sym_strides().end(),
-                  [](const c10::SymInt& stride) { return stride.maybe_as_int() == 0; });
-  Tensor result = at::empty_like(broadcast ? x : grad);
+  // Laid out like `grad`, as stock PyTorch's is.
+  Tensor result = at::empty_like(grad);
   const bool as_given = norm.scalar_type() == wide_type || mixes_dtypes(x.device());
   run_slices(Formula::kNormGrad, {min_norm},
              {grad, x, result, as_given ? norm : norm.to(wide_type)}, dim);
