@@ -12,7 +12,7 @@ namespace gradops {
 enum class Reference : uint8_t {
   kNone,
   kPeak,  // the largest `magnitude` so far; `rescale` moves a sum from one peak to a higher one
-  kNorm,  // the slice's entry in the `norm` operand
+  kNorm,  // `reference_of` the slice's entry in the `norm` operand
 };
 
 struct FormulaOptions {
@@ -28,6 +28,8 @@ struct FormulaTraits {
   static constexpr int kInputs = Inputs;
   static constexpr Reference kReference = Source;
   static constexpr bool kWritesNorm = false;
+  // The result is the term times `term_factor`, so an engine may keep the one to save work.
+  static constexpr bool kMapScalesTerm = false;
   // Finite, so that the difference of two peaks is never NaN for slices of -inf.
   static constexpr typename M::Scalar kLowestPeak = -FloatLayout<typename M::Scalar>::kLargest;
 };
@@ -89,26 +91,32 @@ template <class M>
 struct SumOfExponentials : FormulaTraits<M, 1, Reference::kPeak> {
   using V = typename M::Value;
   static GRADOPS_INLINE V magnitude(V x, V) { return x; }
-  static GRADOPS_INLINE V rescale(V from, V to) { return M::exp(from - to); }
-  static GRADOPS_INLINE V term(V x, V, V peak) { return M::exp(x - peak); }
+  static GRADOPS_INLINE V rescale(V from, V to) { return M::exp_of_gap(from - to); }
+  static GRADOPS_INLINE V term(V x, V, V peak) { return M::exp_of_gap(x - peak); }
 
  protected:
-  // The peak's own term is 1, so only a slice that is all -inf sums to 0.
+  // The peak's own term is 1, so the addend shows only in a slice that is all -inf.
   static GRADOPS_INLINE V divisor(V sum, const FormulaOptions& options) {
-    return sum == M::splat(0) ? M::splat(options.safe ? 1 : 0) : sum;
+    return sum + M::splat(options.safe ? FloatLayout<typename M::Scalar>::kSmallestNormal : 0);
   }
 };
 
 template <class M>
 struct Softmax : SumOfExponentials<M> {
   using V = typename M::Value;
+  static constexpr bool kMapScalesTerm = true;
   struct Factors {
     V peak, inverse_sum;
   };
   static GRADOPS_INLINE Factors finish(V peak, V sum, const FormulaOptions& options) {
-    return {peak, M::inverse(Softmax::divisor(sum, options))};
+    return {peak, M::inverse_of_normal(Softmax::divisor(sum, options))};
   }
-  static GRADOPS_INLINE V map(V x, V, Factors f) { return M::exp(x - f.peak) * f.inverse_sum; }
+  static GRADOPS_INLINE V map(V x, V, Factors f) {
+    return M::exp_of_gap(x - f.peak) * f.inverse_sum;
+  }
+  static GRADOPS_INLINE V term_factor(Factors f, V term_peak) {
+    return map(term_peak, term_peak, f);
+  }
 };
 
 template <class M>
@@ -166,10 +174,15 @@ struct NormGrad : FormulaTraits<M, 2, Reference::kNorm> {
   struct Factors {
     V inverse_norm, projection;
   };
-  static GRADOPS_INLINE V term(V grad, V x, V norm) { return x * M::inverse(norm) * grad; }
-  static GRADOPS_INLINE Factors finish(V norm, V sum, const FormulaOptions& options) {
+  // The inverse norm, negated where the norm is a constant.
+  static GRADOPS_INLINE V reference_of(V norm, const FormulaOptions& options) {
     const V min_norm = M::splat(static_cast<typename M::Scalar>(options.min_norm));
-    return {M::inverse(norm < min_norm ? min_norm : norm), norm < min_norm ? M::splat(0) : sum};
+    return M::inverse(norm < min_norm ? -min_norm : norm);
+  }
+  static GRADOPS_INLINE V term(V grad, V x, V reference) { return x * reference * grad; }
+  static GRADOPS_INLINE Factors finish(V reference, V sum, const FormulaOptions&) {
+    const auto constant = reference < M::splat(0);
+    return {constant ? -reference : reference, constant ? M::splat(0) : sum};
   }
   static GRADOPS_INLINE V map(V grad, V x, Factors f) {
     return (grad - x * f.inverse_norm * f.projection) * f.inverse_norm;

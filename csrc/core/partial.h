@@ -14,9 +14,9 @@ struct Partial {
   V reference;
   V sum;
 
-  // `norm` matters only to formulas whose reference it is.
-  static GRADOPS_INLINE Partial empty(V norm = M::splat(0)) {
-    return {kTracksPeak ? M::splat(F::kLowestPeak) : norm, M::splat(0)};
+  // A `given` reference counts unless the formula tracks a peak.
+  static GRADOPS_INLINE Partial empty(V given = M::splat(0)) {
+    return {kTracksPeak ? M::splat(F::kLowestPeak) : given, M::splat(0)};
   }
 
   // Shows an element before any is summed, so that no rescaling is needed.
@@ -25,12 +25,7 @@ struct Partial {
   }
 
   // Sums an element that the reference already covers.
-  GRADOPS_INLINE void add_previewed(V a, V b) { sum += F::term(a, b, reference); }
-
-  GRADOPS_INLINE void add(V a, V b) {
-    if constexpr (kTracksPeak) raise_peak(F::magnitude(a, b));
-    add_previewed(a, b);
-  }
+  GRADOPS_INLINE void add(V a, V b) { sum += F::term(a, b, reference); }
 
   GRADOPS_INLINE void raise_peak(V peak) {
     peak = M::max(reference, peak);

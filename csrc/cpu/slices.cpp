@@ -60,7 +60,7 @@ void run_in_parts(const Tiling& tiling, IndexArray order, const FormulaKernels& 
 
 void run_slices(const SliceView& view, IndexArray order, const FormulaKernels& kernels) {
   // Narrower strips would waste the prefetcher; the cache holds this much between reduce and map.
-  constexpr int64_t kLeastColumns = 64, kCachedElements = 1 << 16;
+  constexpr int64_t kLeastColumns = 256, kCachedElements = 1 << 16;
   if (view.length * smaller(view.inner, kLeastColumns) > kMostWholeElements) {
     const int64_t columns = smaller(view.inner, kMostColumns);
     return run_in_parts({view, 1, even_piece(view.length, kCachedElements / columns), columns},

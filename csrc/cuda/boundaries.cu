@@ -5,30 +5,30 @@ namespace gradops::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kPerThread = 4;
+constexpr int kPerThread = 4;  // groups
+constexpr int kKeysPerThread = 8, kKeysPerBlock = kThreads * kKeysPerThread;
 
 struct OffsetPlan {
   OffsetGroups groups;
   Boundaries boundaries;
   int64_t per_batch;
+  int64_t batch_threads, threads;
   uint64_t tile_magic;  // 2⁶⁴ / tile_entries, rounded up
 };
 
 // The whole warp records the groups that its lanes found to cross tiles.
 __device__ __forceinline__ void record_crossings(const Boundaries& boundaries, TileSpan span) {
+  constexpr int kTilesForOneLane = 8;
   const int lane = threadIdx.x % kWarp;
-  if (span.last == span.first + 1 && !boundaries.is_long(span)) {
-    boundaries.crossings[span.last] = span;
-    span.first = span.last;
-  }
-  for (unsigned lanes = __ballot_sync(kFullWarp, span.first < span.last); lanes != 0;
-       lanes &= lanes - 1) {
+  const bool alone = span.last - span.first < kTilesForOneLane && !boundaries.is_long(span);
+  for (int tile = span.first + 1; alone && tile <= span.last; ++tile)
+    boundaries.crossings[tile] = span;
+  for (unsigned lanes = __ballot_sync(kFullWarp, !alone); lanes != 0; lanes &= lanes - 1) {
     const int owner = __ffs(lanes) - 1;
     const TileSpan found{__shfl_sync(kFullWarp, span.first, owner),
                          __shfl_sync(kFullWarp, span.last, owner)};
-    for (int tile = found.first + 1 + lane; tile <= found.last; tile += kWarp) {
+    for (int tile = found.first + 1 + lane; tile <= found.last; tile += kWarp)
       boundaries.crossings[tile] = found;
-    }
     if (!boundaries.is_long(found)) continue;
     const int count = found.last - found.first + 1;
     unsigned start = lane == 0 ? atomicAdd(boundaries.revisit_count, count) : 0;
@@ -39,52 +39,62 @@ __device__ __forceinline__ void record_crossings(const Boundaries& boundaries, T
   }
 }
 
-// A thread takes consecutive groups, so that most of their start bits go out in one atomic.
-template <class Index, bool kBatched>
+// A thread takes consecutive groups, so that their start bits usually go out together.
+template <class Index>
 __global__ void __launch_bounds__(kThreads) mark_offsets_kernel(const OffsetPlan plan) {
   const Boundaries& boundaries = plan.boundaries;
-  const int64_t groups = plan.groups.groups, size = plan.groups.batches * (groups + 1);
-  const int64_t first = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * kPerThread;
+  const int64_t groups = plan.groups.groups;
+  int64_t thread = smaller(int64_t{blockIdx.x} * kThreads + threadIdx.x, plan.threads), base = 0;
+  const bool real = thread < plan.threads;
+  thread -= real ? 0 : 1;
   const auto* offsets = static_cast<const Index*>(plan.groups.offsets.data);
+  if (plan.groups.batches > 1) {
+    const int64_t batch = thread / plan.batch_threads;
+    thread -= batch * plan.batch_threads;
+    offsets += batch * (groups + 1);
+    base = batch * plan.per_batch;
+  }
+  // Past the last group, the final offset repeats: empty groups, whose start bit closes the last.
+  const int left = smaller(groups - thread * kPerThread, kPerThread);
+  offsets += thread * kPerThread;
   Index bounds[kPerThread + 1];
 #pragma unroll
-  for (int k = 0; k <= kPerThread; ++k) bounds[k] = offsets[smaller(first + k, size - 1)];
-
-  int64_t batch = kBatched ? first / (groups + 1) : 0, group = first - batch * (groups + 1);
-  int64_t word = 0;
-  uint32_t bits = 0;
-  TileSpan spans[kPerThread];
-  bool crosses = false;
+  for (int k = 0; k <= kPerThread; ++k) bounds[k] = offsets[min(k, left)];
+  bool valid = (thread == 0 ? bounds[0] == 0 : bounds[0] >= 0) &&
+               (left < kPerThread ? bounds[kPerThread] == plan.per_batch
+                                  : bounds[kPerThread] <= plan.per_batch);
 #pragma unroll
-  for (int k = 0; k < kPerThread; ++k) {
-    spans[k] = {};
-    if (first + k >= size) continue;
-    const bool closes = group == groups;
-    const Index begin = bounds[k], end = closes ? begin : bounds[k + 1];
-    GRADOPS_DEVICE_ASSERT(begin >= 0 && begin <= end && end <= plan.per_batch &&
-                              (group > 0 || begin == 0) && (!closes || begin == plan.per_batch),
-                          "offsets must rise from 0 to the number of entries");
-    const int64_t entry = batch * plan.per_batch + begin;
-    if (begin < end || closes) {
-      if (entry >> 5 != word && bits != 0) {
-        atomicOr(boundaries.starts + word, bits);
-        bits = 0;
-      }
-      word = entry >> 5;
-      bits |= 1U << (entry & 31);
+  for (int k = 0; k < kPerThread; ++k) valid &= bounds[k] <= bounds[k + 1];
+  GRADOPS_DEVICE_ASSERT(valid, "offsets must rise from 0 to the number of entries");
+
+  const int64_t first = base + bounds[0], end = base + bounds[kPerThread];
+  uint32_t* words = boundaries.starts + (first >> 5);
+  if (bounds[kPerThread - 1] - bounds[0] <= 32) {
+    uint64_t bits = 0;
+#pragma unroll
+    for (int k = 0; k < kPerThread; ++k)
+      bits |= uint64_t{1} << static_cast<int>((first & 31) + (bounds[k] - bounds[0]));
+    atomicOr(words, static_cast<uint32_t>(bits));
+    if (bits >> 32 != 0) atomicOr(words + 1, static_cast<uint32_t>(bits >> 32));
+  } else {
+#pragma unroll
+    for (int k = 0; k < kPerThread; ++k) {
+      atomicOr(boundaries.starts + ((base + bounds[k]) >> 5), 1U << ((base + bounds[k]) & 31));
     }
-    if (end - begin > 1) {
-      spans[k] = {static_cast<int>(__umul64hi(entry, plan.tile_magic)),
-                  static_cast<int>(__umul64hi(entry + (end - begin - 1), plan.tile_magic))};
-      crosses |= spans[k].first != spans[k].last;
-    }
-    group = kBatched && closes ? 0 : group + 1;
-    batch += kBatched && closes;
   }
-  if (bits != 0) atomicOr(boundaries.starts + word, bits);
+
+  const auto tile_of = [&](int64_t entry) {
+    return static_cast<int>(__umul64hi(entry, plan.tile_magic));
+  };
+  const bool crosses = real && end > (tile_of(first) + int64_t{1}) * boundaries.tile_entries;
   if (!__any_sync(kFullWarp, crosses)) return;
 #pragma unroll
-  for (const TileSpan span : spans) record_crossings(boundaries, span);
+  for (int k = 0; k < kPerThread; ++k) {
+    const bool filled = crosses && bounds[k] < bounds[k + 1];
+    record_crossings(boundaries,
+                     filled ? TileSpan{tile_of(base + bounds[k]), tile_of(base + bounds[k + 1] - 1)}
+                            : TileSpan{});
+  }
 }
 
 struct KeyPlan {
@@ -116,59 +126,76 @@ __device__ __forceinline__ void find_crossing(const KeyPlan& plan, int tile) {
   if (tile == span.last) boundaries.revisits[atomicAdd(boundaries.revisit_count, 1U)] = tile;
 }
 
-// The first blocks search for crossings, which is slow but small; the rest stream over the keys.
-template <class Index>
-__global__ void __launch_bounds__(kThreads) mark_keys_kernel(const __grid_constant__ KeyPlan plan) {
-  if (blockIdx.x < plan.crossing_blocks)
-    return find_crossing(plan, blockIdx.x * kThreads + threadIdx.x);
+// Without kAtEdge, all the block's entries exist and none is the first.
+template <class Index, bool kAtEdge>
+__device__ __forceinline__ void mark_keys(const KeyPlan& plan, int64_t first) {
   const KeyGroups& groups = plan.groups;
   const int64_t entries = plan.boundaries.entries;
-  const int64_t first =
-      int64_t{blockIdx.x - plan.crossing_blocks} * (kThreads * kPerThread) + threadIdx.x;
-  bool starts[kPerThread] = {}, valid = true;
+  unsigned starts = 0;
+  bool valid = true;
   for (int d = 0; d < groups.dims; ++d) {
     const Index* keys = static_cast<const Index*>(groups.keys.data) + d * groups.dim_stride;
-    Index key[kPerThread], previous[kPerThread];
+    const auto at = [&](int64_t entry) {
+      return keys[kAtEdge ? larger(smaller(entry, entries - 1), 0) : entry];
+    };
+    Index key[kKeysPerThread], previous[kKeysPerThread];
 #pragma unroll
-    for (int k = 0; k < kPerThread; ++k) {
-      const int64_t entry = smaller(first + k * kThreads, entries - 1);
-      key[k] = keys[entry];
-      previous[k] = keys[entry - (entry > 0)];
+    for (int k = 0; k < kKeysPerThread; ++k) {
+      key[k] = at(first + k * kThreads);
+      previous[k] = at(first + k * kThreads - 1);
     }
+    const uint64_t extent = groups.extent[d];
+    unsigned rises = 0, falls = 0;
 #pragma unroll
-    for (int k = 0; k < kPerThread; ++k) {
-      valid &= key[k] >= 0 && key[k] < groups.extent[d] && (starts[k] || previous[k] <= key[k]);
-      starts[k] |= previous[k] != key[k];
+    for (int k = 0; k < kKeysPerThread; ++k) {
+      valid &= static_cast<uint64_t>(key[k]) < extent;
+      if (previous[k] < key[k]) rises |= 1U << k;
+      if (previous[k] > key[k]) falls |= 1U << k;
     }
+    valid &= (falls & ~starts) == 0;
+    starts |= rises;
   }
   GRADOPS_DEVICE_ASSERT(valid, "indices must be in range and, if marked coalesced, sorted");
+  uint32_t* words = plan.boundaries.starts + (first >> 5);
 #pragma unroll
-  for (int k = 0; k < kPerThread; ++k) {
+  for (int k = 0; k < kKeysPerThread; ++k) {
     const int64_t entry = first + k * kThreads;
-    const uint32_t bits = __ballot_sync(kFullWarp, starts[k] || entry == 0 || entry == entries);
-    if (threadIdx.x % kWarp == 0 && entry <= entries) plan.boundaries.starts[entry >> 5] = bits;
+    const uint32_t bits = __ballot_sync(
+        kFullWarp, (starts >> k & 1) != 0 || (kAtEdge && (entry == 0 || entry == entries)));
+    if (threadIdx.x % kWarp == 0 && bits != 0) words[k * (kThreads / 32)] = bits;
+  }
+}
+
+// The first blocks search for crossings, which is slow but small; the rest stream over the keys.
+template <class Index>
+__global__ void __launch_bounds__(kThreads, 5)
+    mark_keys_kernel(const __grid_constant__ KeyPlan plan) {
+  if (blockIdx.x < plan.crossing_blocks)
+    return find_crossing(plan, blockIdx.x * kThreads + threadIdx.x);
+  const int64_t first = int64_t{blockIdx.x - plan.crossing_blocks} * kKeysPerBlock;
+  if (first == 0 || first + kKeysPerBlock > plan.boundaries.entries) {
+    mark_keys<Index, true>(plan, first + threadIdx.x);
+  } else {
+    mark_keys<Index, false>(plan, first + threadIdx.x);
   }
 }
 
 }  // namespace
 
 void mark_boundaries(const SegmentView& view, const Boundaries& boundaries, Context& context) {
-  constexpr int kPerBlock = kThreads * kPerThread;
   const OffsetGroups& groups = view.by_offsets;
   if (groups.offsets.data == nullptr) {
     const int crossing_blocks = ceil_div(boundaries.tiles, kThreads);
     launch(view.by_keys.keys.wide ? mark_keys_kernel<int64_t> : mark_keys_kernel<int32_t>,
-           {crossing_blocks + ceil_div(boundaries.entries + 1, kPerBlock), kThreads}, context,
+           {crossing_blocks + ceil_div(boundaries.entries + 1, kKeysPerBlock), kThreads}, context,
            KeyPlan{view.by_keys, boundaries, crossing_blocks});
     return;
   }
-  const bool wide = groups.offsets.wide;
-  const auto kernel =
-      groups.batches > 1
-          ? (wide ? mark_offsets_kernel<int64_t, true> : mark_offsets_kernel<int32_t, true>)
-          : (wide ? mark_offsets_kernel<int64_t, false> : mark_offsets_kernel<int32_t, false>);
-  launch(kernel, {ceil_div(groups.batches * (groups.groups + 1), kPerBlock), kThreads}, context,
-         OffsetPlan{groups, boundaries, boundaries.entries / groups.batches,
+  const int64_t batch_threads = groups.groups / kPerThread + 1,
+                threads = groups.batches * batch_threads;
+  launch(groups.offsets.wide ? mark_offsets_kernel<int64_t> : mark_offsets_kernel<int32_t>,
+         {ceil_div(threads, kThreads), kThreads}, context,
+         OffsetPlan{groups, boundaries, boundaries.entries / groups.batches, batch_threads, threads,
                     UINT64_MAX / boundaries.tile_entries + 1});
 }
 

@@ -44,18 +44,43 @@ struct Grid {
   bool cooperative = false;
 };
 
+inline void allow_shared_memory(const void* function, const Grid& grid) {
+  // The limit is per kernel, not per launch: one value for all keeps concurrent callers safe.
+  constexpr int kDefaultLimit = 48 * 1024, kRaisedLimit = 99 * 1024;
+  if (grid.blocks > INT32_MAX) check(cudaErrorInvalidConfiguration);
+  if (grid.shared_bytes <= kDefaultLimit) return;
+  check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, kRaisedLimit));
+}
+
+// False, with nothing queued, if this device or this build can't run clusters of that size.
+template <class Plan>
+bool launch_in_clusters(void (*kernel)(Plan), Grid grid, int cluster_blocks, Context& context,
+                        Plan plan) {
+  const auto* function = reinterpret_cast<const void*>(kernel);
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, function));
+  if (attributes.ptxVersion < 90) return false;
+  allow_shared_memory(function, grid);
+  check(cudaFuncSetAttribute(function, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+  cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {static_cast<unsigned>(cluster_blocks), 1, 1};
+  const cudaLaunchConfig_t config{dim3(grid.blocks), dim3(grid.threads), grid.shared_bytes,
+                                  context.stream,    &cluster,           1};
+  int clusters = 0;
+  if (cudaOccupancyMaxActiveClusters(&clusters, function, &config) != cudaSuccess)
+    cudaGetLastError();
+  if (clusters == 0) return false;
+  void* arguments[] = {&plan};
+  check(cudaLaunchKernelExC(&config, function, arguments));
+  return true;
+}
+
 template <class Plan>
 void launch(void (*kernel)(Plan), Grid grid, Context& context, Plan plan) {
-  // The limit is per kernel, not per launch: one value for all keeps concurrent callers safe.
-  constexpr int kDefaultSharedLimit = 48 * 1024, kRaisedSharedLimit = 99 * 1024;
   const auto* function = reinterpret_cast<const void*>(kernel);
   void* arguments[] = {&plan};
-  if (grid.shared_bytes > kDefaultSharedLimit) {
-    check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               kRaisedSharedLimit));
-  }
+  allow_shared_memory(function, grid);
   if (!grid.cooperative) {
-    if (grid.blocks > INT32_MAX) check(cudaErrorInvalidConfiguration);
     check(cudaLaunchKernel(function, grid.blocks, grid.threads, arguments, grid.shared_bytes,
                            context.stream));
     return;
@@ -69,15 +94,6 @@ void launch(void (*kernel)(Plan), Grid grid, Context& context, Plan plan) {
       smaller(grid.blocks, int64_t{per_multiprocessor} * context.multiprocessors);
   check(cudaLaunchCooperativeKernel(function, blocks, grid.threads, arguments, grid.shared_bytes,
                                     context.stream));
-}
-
-// threadIdx.x, but opaque: otherwise all that derives from it is hoisted out of a persistent
-// kernel's loop, and spilled.
-__device__ __forceinline__ int thread_index() {
-  int index;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
-  __builtin_assume(index >= 0 && index < 1024);
-  return index;
 }
 
 template <class T>
@@ -100,6 +116,40 @@ __device__ __forceinline__ void copy_async(void* shared, const void* global) {
 
 __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+// Closes a batch of copies, and waits for the batches before it.
+__device__ __forceinline__ void wait_for_all_but_latest_copies() {
+  asm volatile("cp.async.commit_group; cp.async.wait_group 1;" ::: "memory");
+}
+
+// Clusters came with Hopper; launch_in_clusters refuses a kernel built for anything older.
+__device__ __forceinline__ void cluster_arrive() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive;" ::: "memory");
+#endif
+}
+__device__ __forceinline__ void cluster_wait() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.wait;" ::: "memory");
+#endif
+}
+template <class T>
+__device__ __forceinline__ const T* in_cluster_block(const T* shared, [[maybe_unused]] int rank) {
+#if __CUDA_ARCH__ >= 900
+  asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
+#endif
+  return shared;
+}
+
+// The compiler splits a plain store up when a branch beside it stores the same elements singly.
+__device__ __forceinline__ void store_whole(uint4* global, uint4 x) {
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(x.x), "r"(x.y),
+               "r"(x.z), "r"(x.w));
+}
+template <class Narrower>
+__device__ __forceinline__ void store_whole(Narrower* global, Narrower x) {
+  *global = x;
 }
 
 // Words that other blocks write or read while this one runs.
@@ -132,6 +182,13 @@ __device__ __forceinline__ float approximate_exp(float x) {
 
 __device__ __forceinline__ float approximate_inverse(float x) {
   float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+// Also where x or its inverse is subnormal.
+__device__ __forceinline__ float approximate_inverse_of_any(float x) {
+  float result;
   asm("rcp.approx.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
@@ -156,8 +213,25 @@ __device__ __forceinline__ uint32_t narrow_pair(float low, float high, BFloat16)
   return word;
 }
 
-// Makes the compiler forget what it knows of `word`, so that it unpacks it again when needed
-// instead of keeping the unpacked values in twice as many registers.
-__device__ __forceinline__ void forget(uint32_t& word) { asm volatile("" : "+r"(word)); }
+// Makes the compiler forget what it knows of `word`. It then derives values from it where they are
+// needed, instead of early and into more registers than there are.
+template <class Word>
+__device__ __forceinline__ void forget(Word& word) {
+  asm volatile("" : "+r"(word));
+}
+
+// The same address, held in registers. Otherwise it is computed anew for every predicated access.
+template <class T>
+__device__ __forceinline__ T* pinned(T* global) {
+  asm volatile("" : "+l"(global));
+  __builtin_assume(__isGlobal(global));
+  return global;
+}
+template <class T>
+__device__ __forceinline__ T* pinned_shared(T* shared) {
+  auto address = static_cast<unsigned>(__cvta_generic_to_shared(shared));
+  forget(address);
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
 
 }  // namespace gradops::cuda

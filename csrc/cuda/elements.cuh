@@ -33,14 +33,29 @@ struct Math {
   static GRADOPS_INLINE Value min(Value a, Value b) { return std::fmin(a, b); }
   static GRADOPS_INLINE Value sqrt(Value x) { return std::sqrt(x); }
 
-  static GRADOPS_INLINE Value exp(Value x) {
+  // The approximation's error grows with |x|, but no faster than that of the gap x itself.
+  static GRADOPS_INLINE Value exp_of_gap(Value x) {
 #ifdef __CUDA_ARCH__
-    if constexpr (kApproximate) return approximate_exp(x);
+    if constexpr (sizeof(Value) == 4) return approximate_exp(x);
 #endif
     return std::exp(x);
   }
-  static GRADOPS_INLINE Value log(Value x) { return std::log(x); }
+  static GRADOPS_INLINE Value exp(Value x) { return kApproximate ? exp_of_gap(x) : std::exp(x); }
+  static GRADOPS_INLINE Value log(Value x) {
+#ifdef __CUDA_ARCH__
+    // Near 1 the approximation's absolute error would be a large relative one.
+    if constexpr (kApproximate)
+      return x < 1.02F && x >= 1 ? (x - 1) * (1.5F - 0.5F * x) : __logf(x);
+#endif
+    return std::log(x);
+  }
   static GRADOPS_INLINE Value inverse(Value x) {
+#ifdef __CUDA_ARCH__
+    if constexpr (kApproximate) return approximate_inverse_of_any(x);
+#endif
+    return 1 / x;
+  }
+  static GRADOPS_INLINE Value inverse_of_normal(Value x) {
 #ifdef __CUDA_ARCH__
     if constexpr (sizeof(Value) == 4) return approximate_inverse(x);
 #endif
@@ -55,13 +70,6 @@ __device__ __forceinline__ float widen(float x) { return x; }
 __device__ __forceinline__ double widen(double x) { return x; }
 __device__ __forceinline__ void narrow(float x, float& to) { to = x; }
 __device__ __forceinline__ void narrow(double x, double& to) { to = x; }
-
-template <class T, class A>
-__device__ __forceinline__ T narrow_to(A x) {
-  T result;
-  narrow(x, result);
-  return result;
-}
 
 // Elements per 16-byte access of the wider type.
 template <class In, class Out = In>
@@ -129,6 +137,12 @@ template <int N, class T>
 __device__ __forceinline__ void store_pack(T* address, Pack<T, N> pack) {
   using Raw = Access<sizeof(T) * N>;
   *reinterpret_cast<Raw*>(address) = bit_cast<Raw>(pack);
+}
+
+template <int N, class T>
+__device__ __forceinline__ void store_global_pack(T* address, Pack<T, N> pack) {
+  using Raw = Access<sizeof(T) * N>;
+  store_whole(reinterpret_cast<Raw*>(address), bit_cast<Raw>(pack));
 }
 
 // How many elements `address` lies past the last boundary of N-element packs.

@@ -6,20 +6,24 @@
 
 #include "core/match.h"
 #include "core/views.h"
+#include "cuda/tuning.h"
 
 namespace gradops::cuda {
 
 class Context {
  public:
-  Context(cudaStream_t stream, int multiprocessors)
-      : stream(stream), multiprocessors(multiprocessors) {}
+  Context(cudaStream_t stream, int multiprocessors, bool has_clusters)
+      : stream(stream), multiprocessors(multiprocessors), has_clusters(has_clusters) {}
   virtual ~Context() = default;
 
   // Uninitialised device memory, aligned to 256 bytes, that lasts for the work queued in this call.
   virtual void* scratch(size_t bytes) = 0;
 
+  int most_cluster_blocks() const { return has_clusters ? tuning.most_cluster_blocks : 1; }
+
   const cudaStream_t stream;
   const int multiprocessors;
+  const bool has_clusters;
 };
 
 void run(const SliceView& view, Context& context);

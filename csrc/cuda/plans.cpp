@@ -38,11 +38,6 @@ bool is_ragged(const SliceView& view, int64_t run) {
   return run % pack_size(view) != 0 || phase(view, view.result, view.result_type) != 0;
 }
 
-// A cooperative launch is sure of one block on each multiprocessor.
-int most_exchanging_parts(int multiprocessors) {
-  return std::min(tuning.most_exchanging_blocks, multiprocessors);
-}
-
 // Axes from the fastest in memory to the slowest. A broadcast operand has no order of its own.
 std::array<Axis, 3> memory_order(const Strides& strides, const Strides& extents) {
   bool broadcast = false;
@@ -79,18 +74,21 @@ Walk plan_walk(const Strides& extents, const Strides& global, const Strides& sha
 
 class TilePlanner {
  public:
-  TilePlanner(const SliceView& view, int multiprocessors)
-      : view_(view), pack_(pack_size(view)), multiprocessors_(multiprocessors) {
+  TilePlanner(const SliceView& view, int most_cluster_blocks)
+      : view_(view), pack_(pack_size(view)), most_cluster_blocks_(most_cluster_blocks) {
     plan_.view = view;
     const Axis fastest = fastest_axis(view.result);
     for (const Operand* input : {&view.a, &view.b}) {
       if (input->data == nullptr || is_broadcast(*input)) continue;
-      transposes_ |= fastest_axis(*input) != fastest;
+      elementwise_ |= fastest_axis(*input) != fastest;
       needs_outer_run_ |= fastest_axis(*input) == kOuter && view.inner * view.length > 1;
     }
-    transposes_ |= view.inner > 1 && view.result.inner != 1;
-    plan_.packed = !transposes_ && !is_ragged(view, view.inner);
-    plan_.ragged = !transposes_ && !plan_.packed;
+    elementwise_ |= view.inner > 1 && view.result.inner != 1;
+    // Short misaligned runs would be mostly padding.
+    elementwise_ |= is_ragged(view, view.inner) && view.inner < 4 * pack_ && view.length > 1 &&
+                    view.result.along != view.inner;
+    plan_.packed = !elementwise_ && !is_ragged(view, view.inner);
+    plan_.ragged = !elementwise_ && !plan_.packed;
     lanes_ = plan_.packed ? pack_ : 1;
     own_result_tile_ = !plan_.packed && size_of(view.input_type) != size_of(view.result_type);
   }
@@ -136,35 +134,42 @@ class TilePlanner {
     plan_.extent[kAlong] = static_cast<int>(rows);
   }
 
-  void split_slab(int run_bytes, Pass pass) {
-    const int64_t run = smaller(run_bytes / size_of(view_.input_type), kTileThreads * lanes_);
+  int64_t run_within(int bytes) const {
+    const int64_t run = smaller(bytes / size_of(view_.input_type), kTileThreads * lanes_);
     // Misaligned runs waste sectors at both ends, so a slab that is nearly one run stays whole.
-    const int64_t width =
-        width_within(plan_.ragged && view_.inner <= smaller(2 * run, kTileThreads) ? 2 * run : run);
+    return plan_.ragged && view_.inner <= smaller(2 * run, kTileThreads) ? view_.inner
+                                                                         : width_within(run);
+  }
+
+  // Padding may add half again to a tile that is not packed, and a block may have 99 KB.
+  int64_t most_elements() const {
+    return elements_in(plan_.packed ? tuning.tile_most_bytes : tuning.tile_most_bytes * 7 / 8);
+  }
+
+  void split_slab() {
+    for (const int run_bytes : {tuning.tile_run_bytes, tuning.tile_run_bytes / 2}) {
+      const int64_t width = run_within(run_bytes),
+                    rows = ceil_div(view_.length, most_cluster_blocks_);
+      if (rows * width > most_elements()) continue;
+      set_slab(width, even_piece(view_.length,
+                                 larger(rows, elements_in(tuning.tile_cluster_bytes) / width)));
+      plan_.split.pass = plan_.extent[kAlong] < view_.length ? Pass::kCluster : Pass::kWhole;
+      return;
+    }
+    const int64_t width = run_within(tuning.tile_two_pass_run_bytes);
     set_slab(width, even_piece(view_.length, elements_in(tuning.tile_bytes) / width));
-    plan_.split.pass = plan_.extent[kAlong] < view_.length ? pass : Pass::kWhole;
+    plan_.split.pass = Pass::kReduce;
   }
 
   void choose_slab() {
     constexpr int64_t kOuterRun = 16;
-    const int64_t length = view_.length;
-    const int64_t run = smaller(view_.inner, tuning.tile_run_bytes / size_of(view_.input_type));
+    const int64_t length = view_.length, run = run_within(tuning.tile_run_bytes);
+    if (length * run > most_elements()) return split_slab();
     int64_t budget = elements_in(tuning.tile_bytes);
     if (needs_outer_run_ && length * smaller(run, kOuterRun) * kOuterRun <= budget) {
       budget /= kOuterRun;
     } else if (length * run > budget) {
-      if (!plan_.packed || length * run > elements_in(tuning.tile_most_bytes)) {
-        split_slab(tuning.tile_run_bytes, Pass::kExchange);
-        // Beyond two rounds of polling, waiting costs more than reading twice.
-        const int64_t polled =
-            2 * kPolledSlots * kTileThreads / power_of_two_above(plan_.extent[kInner]);
-        const int64_t parts = ceil_div(length, plan_.extent[kAlong]);
-        if (parts > smaller(polled, most_exchanging_parts(multiprocessors_))) {
-          split_slab(tuning.tile_two_pass_run_bytes, Pass::kReduce);
-        }
-        return;
-      }
-      budget = length * run;
+      return set_slab(run, length);
     }
     const bool fits = length * view_.inner <= budget;
     set_slab(fits ? view_.inner : width_within(power_of_two_below(budget / length)), length);
@@ -183,7 +188,7 @@ class TilePlanner {
     const int run_axes = run_axes_of(view_.result);
     const auto stride = [&](int dense, int axes, int64_t global) {
       // Odd strides keep a transposing walk free of bank conflicts.
-      if (transposes_) return dense | 1;
+      if (elementwise_) return dense | 1;
       if (!plan_.ragged || run_axes >= axes) return dense;
       // Far enough apart that two runs never share a pack, and misaligned as the result is.
       const int apart = dense + pack_ - 1;
@@ -225,7 +230,7 @@ class TilePlanner {
     Strides extents{plan_.extent[kInner], plan_.extent[kAlong], plan_.extent[kOuter]};
     Strides global = strides_of(operand), shared{1, plan_.along_stride, plan_.outer_stride};
     int run_axes =
-        transposes_ || !aligned ? 0 : std::min(run_axes_of(operand), run_axes_of(view_.result));
+        elementwise_ || !aligned ? 0 : std::min(run_axes_of(operand), run_axes_of(view_.result));
     if (plan_.ragged && run_axes < run_axes_of(view_.result)) run_axes = 0;
     if (run_axes == 0) return plan_walk(extents, global, shared, memory_order(global, extents));
 
@@ -270,14 +275,17 @@ class TilePlanner {
       plan_.scratch_at =
           take(int64_t{kTileThreads} * lanes_, size_of(accumulation_type(view_.input_type)));
     }
-    plan_.mailbox_at = take(1, sizeof(unsigned));
+    if (plan_.split.pass == Pass::kCluster) {
+      plan_.mailbox_at = take(int64_t{2} * plan_.team_stride * lanes_,
+                              size_of(accumulation_type(view_.input_type)));
+    }
     plan_.shared_bytes = used;
   }
 
   const SliceView& view_;
-  const int pack_, multiprocessors_;
+  const int pack_, most_cluster_blocks_;
   int lanes_ = 1;
-  bool transposes_ = false;  // the operands run fastest along different axes
+  bool elementwise_ = false;  // as when the operands run fastest along different axes
   bool needs_outer_run_ = false;
   bool own_result_tile_ = false;  // otherwise the result overwrites `a`
   TilePlan plan_;
@@ -291,7 +299,7 @@ bool suits_rows(const SliceView& view) {
          view.length >= int64_t{tuning.row_least_ragged_packs} * pack_size(view);
 }
 
-RowPlan plan_rows(const SliceView& view, int multiprocessors) {
+RowPlan plan_rows(const SliceView& view, int most_cluster_blocks) {
   const int64_t packs = view.length / pack_size(view), held = kHeldPacks / input_count(view);
   RowPlan plan{view, view.batches() * view.outer};
   plan.ragged = is_ragged(view, view.length);
@@ -299,12 +307,15 @@ RowPlan plan_rows(const SliceView& view, int multiprocessors) {
   plan.b_aligned = view.b.along == 1 && lines_up(view, view.b);
 
   const bool splits = packs > tuning.row_most_threads * held;
-  plan.part_packs =
-      static_cast<int>(splits ? even_piece(packs, tuning.row_split_threads * held, kWarp) : packs);
+  plan.part_packs = static_cast<int>(smaller(packs, INT32_MAX));
   if (splits) {
+    const int64_t in_full_cluster = round_up(ceil_div(packs, most_cluster_blocks), kWarp);
+    const bool on_chip = in_full_cluster <= kMostRowThreads * held;
+    const int64_t most = on_chip ? larger(in_full_cluster, tuning.row_cluster_threads * held)
+                                 : tuning.row_two_pass_threads * held;
+    plan.part_packs = static_cast<int>(even_piece(packs, most, kWarp));
     plan.split.parts = static_cast<int>(ceil_div(packs, plan.part_packs));
-    plan.split.pass = plan.split.parts <= most_exchanging_parts(multiprocessors) ? Pass::kExchange
-                                                                                 : Pass::kReduce;
+    plan.split.pass = on_chip ? Pass::kCluster : Pass::kReduce;
   }
   const int64_t threads = ceil_div(plan.part_packs, held);
   if (splits || threads > kWarp) {
@@ -320,8 +331,8 @@ RowPlan plan_rows(const SliceView& view, int multiprocessors) {
   return plan;
 }
 
-TilePlan plan_tiles(const SliceView& view, int multiprocessors) {
-  return TilePlanner(view, multiprocessors).plan();
+TilePlan plan_tiles(const SliceView& view, int most_cluster_blocks) {
+  return TilePlanner(view, most_cluster_blocks).plan();
 }
 
 }  // namespace gradops::cuda

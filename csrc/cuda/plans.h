@@ -7,19 +7,17 @@
 namespace gradops::cuda {
 
 enum class Pass : uint8_t {
-  kWhole,     // nothing is split
-  kExchange,  // parts wait on chip for each other's partials
-  kReduce,    // first of two passes: publish partials
-  kMap,       // second of two passes: read the totals
+  kWhole,    // nothing is split
+  kCluster,  // the parts stay on chip, and read each other's partials from shared memory
+  kReduce,   // first of two passes: publish partials
+  kMap,      // second of two passes: read the totals
 };
 
 // Slices too long for one block: a group of them is cut into parts, one for each block.
 struct Split {
   Pass pass = Pass::kWhole;
   int parts = 1;
-  int width = 1;       // slices in a group, a power of two
-  unsigned items = 0;  // groups * parts
-  unsigned* tickets = nullptr;
+  int width = 1;             // slices in a group, a power of two
   void* partials = nullptr;  // slots [group][part]
   void* totals = nullptr;    // slots [group]
 };
@@ -43,8 +41,6 @@ struct RowPlan {
 };
 
 constexpr int kTileThreads = 128;
-// Slots that a thread polls at once.
-constexpr int kPolledSlots = 8;
 
 enum Axis : uint8_t { kInner, kAlong, kOuter };
 
@@ -102,7 +98,7 @@ struct TilePlan {
 };
 
 bool suits_rows(const SliceView& view);
-RowPlan plan_rows(const SliceView& view, int multiprocessors);
-TilePlan plan_tiles(const SliceView& view, int multiprocessors);
+RowPlan plan_rows(const SliceView& view, int most_cluster_blocks);
+TilePlan plan_tiles(const SliceView& view, int most_cluster_blocks);
 
 }  // namespace gradops::cuda

@@ -38,13 +38,12 @@ struct RowShare {
 
 template <class F, class In, class Out, int kPacks, bool kSplit>
 __device__ __forceinline__ void process_row(const RowPlan& plan, const Team& team, int64_t row,
-                                            int part, Tickets& tickets) {
+                                            int part) {
   using V = typename F::Value;
   constexpr int N = kPackSize<In, Out>;
   constexpr bool kRagged = kPacks > 1;
   const SliceView& view = plan.view;
   const bool real = row < plan.rows;
-  const int64_t group = row;
   if (!real) row = 0;
 
   const auto start_of = [&](const Operand& operand) {
@@ -62,6 +61,8 @@ __device__ __forceinline__ void process_row(const RowPlan& plan, const Team& tea
   // Keeps even an empty part's addresses inside the row.
   const int64_t begin = count > 0 ? lead + first_pack * N : 0;
 
+  V norm{};
+  if constexpr (F::kReference == Reference::kNorm) norm = load_norm<In>(view, start_of(view.norm));
   RowShare<In, N, kPacks> xs, ys;
   xs.load(a + begin * view.a.along, view.a.along, plan.a_aligned, team.rank, team.size, count);
   if constexpr (F::kInputs == 2) {
@@ -83,7 +84,7 @@ __device__ __forceinline__ void process_row(const RowPlan& plan, const Team& tea
 
   Partial<F> partial[1] = {Partial<F>::empty()};
   if constexpr (F::kReference == Reference::kNorm) {
-    partial[0].reference = load_norm<In>(view, start_of(view.norm));
+    partial[0].reference = F::reference_of(norm, view.options);
   }
   const auto second = [&](int k, int i) { return F::kInputs == 2 ? ys.packs[k].get(i) : V{}; };
   const auto for_each_held = [&](auto visit) {
@@ -105,11 +106,11 @@ __device__ __forceinline__ void process_row(const RowPlan& plan, const Team& tea
   if (!kSplit || plan.split.pass != Pass::kMap) {
     if constexpr (Partial<F>::kTracksPeak)
       for_each_held([&](V x, V y) { partial[0].preview(x, y); });
-    for_each_held([&](V x, V y) { partial[0].add_previewed(x, y); });
+    for_each_held([&](V x, V y) { partial[0].add(x, y); });
   }
   if constexpr (kSplit) {
-    if (!complete<1>(partial, plan.split, group, part, team, scratch)) return;
-    if (plan.split.pass == Pass::kExchange) tickets.draw();
+    auto* mailbox = reinterpret_cast<Partial<F>*>(scratch + blockDim.x);
+    if (!complete(partial, plan.split, row, part, team, scratch, mailbox)) return;
   } else {
     team_merge(partial, team, scratch);
   }
@@ -134,41 +135,36 @@ __device__ __forceinline__ void process_row(const RowPlan& plan, const Team& tea
       static_cast<V*>(view.norm.data)[start_of(view.norm)] = factors.norm;
     }
   }
+  if constexpr (kSplit) leave(plan.split);
 }
 
 template <class F, class In, class Out, int kPacks>
 __global__ void __launch_bounds__(kMostRowThreads)
     rows_kernel(const __grid_constant__ RowPlan plan) {
-  Tickets unused(nullptr);
   Team team = Team::whole_block();
   int64_t row = blockIdx.x;
   if (plan.team_size <= kWarp) {
     team = Team::of(plan.team_size, 1);
     row = (row * blockDim.x + threadIdx.x) >> (__ffs(plan.team_size) - 1);
   }
-  process_row<F, In, Out, kPacks, false>(plan, team, row, 0, unused);
+  process_row<F, In, Out, kPacks, false>(plan, team, row, 0);
 }
 
 template <class F, class In, class Out>
 __global__ void __launch_bounds__(kMostRowThreads)
     split_rows_kernel(const __grid_constant__ RowPlan plan) {
-  const Split& split = plan.split;
-  Tickets tickets(split.tickets);
-  auto* mailbox = reinterpret_cast<unsigned*>(shared_memory<typename F::Value>() + blockDim.x);
-  for (unsigned item = first_item(split); item < split.items; item = tickets.next(mailbox)) {
-    process_row<F, In, Out, kHeldPacks / F::kInputs, true>(
-        plan, Team::whole_block(), item / split.parts, item % split.parts, tickets);
-    if (split.pass != Pass::kExchange) break;
-  }
+  const unsigned item = item_of_block(plan.split), parts = plan.split.parts;
+  process_row<F, In, Out, kHeldPacks / F::kInputs, true>(plan, Team::whole_block(), item / parts,
+                                                         item % parts);
 }
 
 template <class F, class In, class Out>
 void run_rows(const SliceView& view, Context& context) {
   constexpr int kPacks = kHeldPacks / F::kInputs;
-  const RowPlan plan = plan_rows(view, context.multiprocessors);
+  const RowPlan plan = plan_rows(view, context.most_cluster_blocks());
   const int threads = plan.block_threads;
   const Grid grid{ceil_div(plan.rows * plan.team_size, threads), threads,
-                  (threads + 1) * sizeof(typename F::Value)};
+                  (threads + 2) * sizeof(typename F::Value)};
   if (plan.split.pass != Pass::kWhole) {
     launch_passes<F>(split_rows_kernel<F, In, Out>, grid, plan.rows, plan, context);
   } else {

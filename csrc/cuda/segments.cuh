@@ -1,331 +1,268 @@
-// The segment engine. Entries are cut into equal tiles whatever the groups' sizes, and a tile into
-// chunks, one for each thread and head. A segmented scan finds the totals inside a tile. Tiles that
-// share a group exchange partials while they wait on chip; the tiles of a group too long for that
-// publish theirs and are visited again at the end.
+// The segment kernel: a segmented scan over chunks, bands and tiles finds every group's total while
+// the values stay in shared memory.
 #pragma once
 
-#include "cuda/boundaries.h"
-#include "cuda/exchange.cuh"
-#include "cuda/staging.cuh"
+#include "cuda/segment_exchange.cuh"
 
 namespace gradops::cuda {
 
-constexpr int kSegmentThreads = 256, kSegmentWarps = kSegmentThreads / kWarp;
-// Odd, so that neighbouring threads read different banks.
-constexpr int kChunk = 17;
-
-struct SegmentPlan {
-  SliceView view;
-  IndexArray order;
-  Boundaries boundaries;
-  // Up to a warp of heads forms a sheet; each (outer, sheet) is an independent problem.
-  int head_lanes;  // a power of two
-  int sheet_heads;
-  unsigned sheets, problems;
-  // The operand's tiles are contiguous runs with the result's phase.
-  bool a_flat, b_flat, result_flat;
-  unsigned* tickets;
-  void* slots;  // [problem][tile][SlotKind]
-};
-
-enum SlotKind : uint8_t {
-  kEntering,  // the tile's part of the group that comes in from the tile before
-  kLeaving,   // its part of the group that begins in it and goes on
-  kTotal,     // the whole of that group, if it is long
-  kSlotKinds,
-};
-
-template <class F, class T>
+template <class F, class Shape>
 struct SegmentMemory {
-  static constexpr int kElements = kSegmentThreads * kChunk + 2 * kPackSize<T>;
+  using State = HeadPartials<F, Shape::kHeads>;
+  static constexpr int kLanes = Shape::kOneHead ? 1 : kWarp;
 
-  alignas(16) T inputs[F::kInputs][kElements];  // the result overwrites the first
-  // By thread: the group that ends at its chunk's first start. Then by head: the tile's last group.
-  Partial<F> closed[kSegmentThreads + kWarp];
-  Partial<F> warp_open[kSegmentWarps][kWarp];  // the group still open at each warp's end
-  Partial<F> crossing[2][kWarp];               // the totals of the groups that enter and leave
-  typename F::Value scratch[kSegmentThreads];
-  unsigned start_lanes[kSegmentWarps];  // lanes whose chunk has a start
-  unsigned mailbox;
+  // What a warp fetches for one tile.
+  struct Fetched {
+    alignas(16) typename Shape::Element inputs[F::kInputs][Band<Shape>::kBufferElements];
+    uint32_t start_words[2][kWarp];
+    TileSpan crossings[2];
+  };
+  // What the warps tell each other about one tile.
+  struct Summary {
+    State leading[kSegmentWarps][kLanes];   // the band up to its first start
+    State trailing[kSegmentWarps][kLanes];  // the band from its last start on
+    alignas(4) bool has_start[kSegmentWarps];
+  };
+
+  // Two of each: the next tile arrives while this one is worked on.
+  Fetched fetched[2][kSegmentWarps];
+  Summary summaries[2];
 };
 
-template <class F>
-__device__ __forceinline__ Partial<F> from_lane_below(Partial<F> partial, int distance) {
-  partial.sum = __shfl_up_sync(kFullWarp, partial.sum, distance);
-  if constexpr (Partial<F>::kTracksPeak) {
-    partial.reference = __shfl_up_sync(kFullWarp, partial.reference, distance);
-  }
-  return partial;
-}
-
-template <class F, class T>
+template <class F, class Shape>
 class SegmentTile {
-  using V = typename F::Value;
-  using State = Partial<F>;
-  static constexpr int N = kPackSize<T>;
+  using Memory = SegmentMemory<F, Shape>;
+  using State = typename Memory::State;
 
  public:
-  __device__ __forceinline__ SegmentTile(const SegmentPlan& plan, unsigned problem, int tile)
+  __device__ __forceinline__ SegmentTile(const SegmentPlan& plan, SegmentItem item, int buffer)
       : plan_(plan),
-        memory_(*shared_memory<SegmentMemory<F, T>>()),
-        problem_(problem),
-        tile_(tile) {
-    head_ = thread_index() & (plan.head_lanes - 1);
-    chunk_ = thread_index() >> (__ffs(plan.head_lanes) - 1);
+        item_(item),
+        band_(plan, item),
+        fetched_(*pinned_shared(&shared_memory<Memory>()->fetched[buffer][warp_index()])),
+        summary_(*pinned_shared(&shared_memory<Memory>()->summaries[buffer])) {}
+
+  __device__ __forceinline__ void fetch() const {
+    band_.stage(plan_.view.a, fetched_.inputs[0]);
+    if constexpr (F::kInputs == 2) band_.stage(plan_.view.b, fetched_.inputs[1]);
+    const int lane = lane_index();
+    const uint32_t* words = plan_.boundaries.starts + (first_entry() >> 5);
+    copy_async<4>(&fetched_.start_words[0][lane], words);
+    copy_async<4>(&fetched_.start_words[1][lane], words + 1);
+    if (lane < 2)
+      copy_async<8>(&fetched_.crossings[lane], plan_.boundaries.crossings + item_.tile + lane);
   }
 
-  __device__ __forceinline__ void process(bool revisit, Tickets& tickets) {
-    const Boundaries& boundaries = plan_.boundaries;
-    const int phase = plan_.result_flat ? phase_of<N>(in_tile<T>(plan_.view.result)) : 0;
-    T* const xs = memory_.inputs[0] + phase;
-    stage(xs);
+  __device__ __forceinline__ void process() const {
+    const int lane = lane_index();
+    const uint32_t starts = __funnelshift_r(fetched_.start_words[0][lane],
+                                            fetched_.start_words[1][lane], first_entry()) &
+                            ((1U << Shape::kEntries) - 1);
+    // Spare lanes repeat the sheet's last heads, and write nothing.
+    const int head = column() * Shape::kHeads;
+    const int offset =
+        band_.phase + chunk_entry() * band_.pitch() + min(head, band_.heads() - Shape::kHeads);
+    Chunk<F, Shape> chunk(fetched_.inputs[0] + offset, fetched_.inputs[F::kInputs - 1] + offset,
+                          band_.pitch(), starts);
+    State leading, trailing;
+    chunk.reduce(leading, trailing);
+    if ((starts & 1) != 0) leading = State::empty();
 
-    const int64_t entry = first_entry() + chunk_ * kChunk;
-    const uint32_t* words = boundaries.starts + (entry >> 5);
-    const uint32_t starts = __funnelshift_r(words[0], words[1], entry & 31) & ((1U << kChunk) - 1);
-    const TileSpan entering = boundaries.crossings[tile_],
-                   leaving = boundaries.crossings[tile_ + 1];
     const unsigned start_lanes = __ballot_sync(kFullWarp, starts != 0);
-    if (lane() == 0) memory_.start_lanes[warp()] = start_lanes;
-    wait_for_copies();
+    State closed = scan_band(leading, trailing, start_lanes);
     __syncthreads();
+    State before, after;
+    if (!find_edge_totals(before, after)) return;
 
-    // Spare lanes repeat the sheet's last head, and write nothing.
-    const int pitch = plan_.sheet_heads;
-    T* const mine = xs + chunk_ * kChunk * pitch + min(head_, heads() - 1);
-    const auto second = [&](int k) {
-      return F::kInputs == 2 ? widen(mine[k * pitch + SegmentMemory<F, T>::kElements]) : V{};
-    };
-    const int first_start = __ffs(starts | 1U << kChunk) - 1;
-    State running[kChunk], open = State::empty(), leading = open;
-#pragma unroll
-    for (int k = 0; k < kChunk; ++k) {
-      if (starts >> k & 1) open = State::empty();
-      open.add(widen(mine[k * pitch]), second(k));
-      running[k] = open;
-      if (k < first_start) leading = open;
-    }
-
-    const int closer = first_thread_with_start();
-    scan_chunks(open, leading, starts != 0, start_lanes, closer, entering, leaving);
-    if (!revisit && (boundaries.is_long(entering) || boundaries.is_long(leaving))) {
-      if (boundaries.is_long(entering) && entering.last == tile_) publish_total(entering);
-      tickets.draw();
-      return;
-    }
-    if (warp() < 2) await_total(warp() == 0 ? entering : leaving, memory_.crossing[warp()]);
-    __syncthreads();
-    tickets.draw();
-
-    const auto total_closed_by = [&](int thread) {
-      if (thread == closer && entering.last != 0) return memory_.crossing[0][head_];
-      if (thread == kSegmentThreads && leaving.last != 0) return memory_.crossing[1][head_];
-      return memory_.closed[thread + head_];
-    };
-    const State first_total = total_closed_by(thread_index() - head_);
-    State total = total_closed_by(next_thread_with_start(start_lanes));
-    if (head_ < heads()) {
-#pragma unroll
-      for (int k = kChunk - 1; k >= 0; --k) {
-        if (starts >> (k + 1) & 1) total = k < first_start ? first_total : running[k];
-        narrow(F::map(widen(mine[k * pitch]), second(k), total.finish(plan_.view.options)),
-               mine[k * pitch]);
-      }
-    }
-    __syncthreads();
-    unstage(xs);
+    if (is_first_start(start_lanes)) closed = before;
+    const unsigned later = start_lanes & (~1U << (lane | (lanes() - 1)));
+    State last = closed.shuffled(
+        [&](auto x) { return __shfl_sync(kFullWarp, x, __ffs(later) - 1 + column()); });
+    if (later == 0) last = after;
+    if (head < band_.heads()) chunk.map(closed, last, plan_.view.options);
+    __syncwarp();
+    band_.unstage(fetched_.inputs[0]);
   }
 
  private:
-  static __device__ __forceinline__ int lane() { return thread_index() % kWarp; }
-  static __device__ __forceinline__ int warp() { return thread_index() / kWarp; }
-  __device__ __forceinline__ int64_t first_entry() const {
-    return int64_t{tile_} * plan_.boundaries.tile_entries;
+  __device__ __forceinline__ int lanes() const { return Shape::kOneHead ? 1 : plan_.lanes; }
+  __device__ __forceinline__ int column() const { return lane_index() & (lanes() - 1); }
+  __device__ __forceinline__ int chunk_entry() const {
+    return (Shape::kOneHead ? lane_index() : lane_index() >> plan_.lane_bits) * Shape::kEntries;
   }
-  __device__ __forceinline__ int entries() const {
-    return smaller(plan_.boundaries.tile_entries, plan_.view.length - first_entry());
+  __device__ __forceinline__ uint64_t first_entry() const {
+    const unsigned band = item_.tile * kSegmentWarps + warp_index();
+    return uint64_t{band} * static_cast<unsigned>(plan_.band_entries) +
+           static_cast<unsigned>(chunk_entry());
   }
-  __device__ __forceinline__ unsigned sheet() const {
-    return plan_.sheets == 1 ? 0 : problem_ % plan_.sheets;
-  }
-  __device__ __forceinline__ int heads() const {
-    return smaller(plan_.sheet_heads, plan_.view.inner - int64_t{sheet()} * plan_.sheet_heads);
-  }
-
-  template <class U>
-  __device__ __forceinline__ U* in_problem(const Operand& operand) const {
-    const unsigned outer = plan_.sheets == 1 ? problem_ : problem_ / plan_.sheets;
-    return static_cast<U*>(operand.data) +
-           (outer * operand.outer + int64_t{sheet()} * plan_.sheet_heads * operand.inner);
-  }
-  template <class U>
-  __device__ __forceinline__ U* in_tile(const Operand& operand) const {
-    return in_problem<U>(operand) + first_entry() * operand.along;
+  __device__ __forceinline__ bool is_first_start(unsigned start_lanes) const {
+    return __ffs(start_lanes) - 1 == lane_index() - column();
   }
 
-  // Without a contiguous run, a thread moves every (threads / head_lanes)-th entry of its head.
-  __device__ __forceinline__ int scattered_entry(int k) const {
-    return chunk_ + k * (plan_.boundaries.tile_entries / kChunk);
-  }
-  __device__ __forceinline__ int scattered_count() const {
-    const int step = plan_.boundaries.tile_entries / kChunk;
-    return head_ < heads() ? (entries() - chunk_ + step - 1) >> (__ffs(step) - 1) : 0;
-  }
-  __device__ __forceinline__ int64_t scattered_offset(const Operand& operand, int k) const {
-    const int64_t entry = first_entry() + scattered_entry(k);
-    return (plan_.order.data != nullptr ? plan_.order[entry] : entry) * operand.along +
-           head_ * operand.inner;
-  }
-
-  __device__ __forceinline__ void stage(T* shared) const {
-    const int length = entries() * plan_.sheet_heads;
-#pragma unroll 1
-    for (int input = 0; input < F::kInputs; ++input, shared += SegmentMemory<F, T>::kElements) {
-      const Operand& operand = input == 0 ? plan_.view.a : plan_.view.b;
-      if (input == 0 ? plan_.a_flat : plan_.b_flat) {
-        stage_run<kSegmentThreads, N>(shared, in_tile<const T>(operand), length);
-      } else {
-        const T* global = in_problem<const T>(operand);
-        stage_elements<T>(
-            scattered_count(), [&](int k) { return global + scattered_offset(operand, k); },
-            [&](int k) { return shared + scattered_entry(k) * plan_.sheet_heads + head_; });
-      }
-    }
-  }
-
-  __device__ __forceinline__ void unstage(const T* shared) const {
-    const Operand& operand = plan_.view.result;
-    if (plan_.result_flat) {
-      unstage_run<kSegmentThreads, N>(shared, in_tile<T>(operand), entries() * plan_.sheet_heads);
-      return;
-    }
-    T* global = in_problem<T>(operand);
-#pragma unroll 6
-    for (int k = 0; k < scattered_count(); ++k) {
-      global[scattered_offset(operand, k)] = shared[scattered_entry(k) * plan_.sheet_heads + head_];
-    }
-  }
-
-  // These give the thread of head 0 in a chunk that has a start, or kSegmentThreads if none has.
-  __device__ __forceinline__ int first_thread_with_start(int from_warp = 0) const {
-    for (int w = from_warp; w < kSegmentWarps; ++w) {
-      if (memory_.start_lanes[w] != 0) return w * kWarp + __ffs(memory_.start_lanes[w]) - 1;
-    }
-    return kSegmentThreads;
-  }
-  __device__ __forceinline__ int next_thread_with_start(unsigned start_lanes) const {
-    const unsigned later = start_lanes & (~1U << (lane() | (plan_.head_lanes - 1)));
-    return later != 0 ? warp() * kWarp + __ffs(later) - 1 : first_thread_with_start(warp() + 1);
-  }
-
-  __device__ __forceinline__ Slots<F> slots() const {
-    return {static_cast<typename Slots<F>::Word*>(plan_.slots), plan_.head_lanes};
-  }
-  __device__ __forceinline__ int64_t slot(int tile, SlotKind kind) const {
-    return (int64_t{problem_} * plan_.boundaries.tiles + tile) * kSlotKinds + kind;
-  }
-
-  // Fills `closed`, and publishes the tile's parts of the groups that cross its edges. `open` is
-  // the chunk from its last start on, and `leading` the chunk up to its first.
-  __device__ __forceinline__ void scan_chunks(State open, State leading, bool has_start,
-                                              unsigned start_lanes, int closer, TileSpan entering,
-                                              TileSpan leaving) {
-    const int lanes = plan_.head_lanes, chunk_lane = lane() - head_;
-    // The first lane that belongs to the group open at this chunk's end.
-    const int reach = max(31 - __clz(start_lanes & (kFullWarp >> (31 - lane()))), 0) & -lanes;
-    State scanned = open;
+  // Writes the band's summary. Returns the band's part of the group that ends at the chunk's first
+  // start, or of the one that runs through the chunk.
+  __device__ __forceinline__ State scan_band(State leading, State open,
+                                             unsigned start_lanes) const {
+    const int lane = lane_index(), chunk_lane = lane - column();
+    // How far back the group that is open at the chunk's end reaches, in lanes.
+    const int reach =
+        chunk_lane - (max(31 - __clz(start_lanes & (kFullWarp >> (31 - lane))), 0) & -lanes());
+    const auto from_below = [&](int distance) {
+      return open.shuffled([=](auto x) { return __shfl_up_sync(kFullWarp, x, distance); });
+    };
 #pragma unroll
     for (int distance = 1; distance < kWarp; distance *= 2) {
-      if (distance < lanes) continue;
-      const State below = from_lane_below(scanned, distance);
-      if (chunk_lane - distance >= reach) scanned.merge(below);
+      if (distance < lanes()) continue;
+      const State below = from_below(distance);
+      if (distance <= reach) open.merge(below);
     }
-    if (chunk_lane + lanes == kWarp) memory_.warp_open[warp()][head_] = scanned;
-    State closed = from_lane_below(scanned, lanes & (kWarp - 1));
-    if (chunk_lane == 0) closed = State::empty();
-    __syncthreads();
+    const State before = from_below(lanes() & (kWarp - 1));
+    if (chunk_lane > 0) leading.merge(before);
 
-    const bool is_last = thread_index() + lanes >= kSegmentThreads;
-    if (!has_start && !is_last) return;
-    if ((start_lanes & ((1U << chunk_lane) - 1)) == 0) {
-      for (int w = warp() - 1; w >= 0; --w) {
-        closed.merge(memory_.warp_open[w][head_]);
-        if (memory_.start_lanes[w] != 0) break;
+    const int warp = warp_index();
+    const bool is_last = chunk_lane + lanes() == kWarp;
+    if (is_last) summary_.trailing[warp][column()] = open;
+    if (start_lanes == 0 ? is_last : is_first_start(start_lanes))
+      summary_.leading[warp][column()] = leading;
+    if (lane == 0) summary_.has_start[warp] = start_lanes != 0;
+    return leading;
+  }
+
+  // The tile's part of the group that is open where band `edge` begins.
+  struct EdgeGroup {
+    State part;
+    bool reaches_start, reaches_end;  // of the tile
+  };
+
+  __device__ __forceinline__ EdgeGroup group_at(int edge, unsigned start_warps) const {
+    const int first = 31 - __clz(start_warps & ((1U << edge) - 1));
+    const int last = __ffs((start_warps | 1U << kSegmentWarps) & (~0U << edge)) - 1;
+    State part = (first < 0 ? summary_.leading[0] : summary_.trailing[first])[column()];
+#pragma unroll 1
+    for (int warp = max(first, 0) + 1; warp <= min(last, kSegmentWarps - 1); ++warp) {
+      part.merge(summary_.leading[warp][column()]);
+    }
+    return {part, first < 0, last == kSegmentWarps};
+  }
+
+  // The totals of the groups that are open at the band's two ends. False if the tile must be
+  // revisited.
+  __device__ __forceinline__ bool find_edge_totals(State& before, State& after) const {
+    // Gathers the four bytes' low bits.
+    const unsigned start_warps =
+        *reinterpret_cast<const uint32_t*>(summary_.has_start) * 0x01020408U >> 24;
+    const int warp = warp_index();
+    const EdgeGroup left = group_at(warp, start_warps), right = group_at(warp + 1, start_warps);
+    const TileSpan entering = fetched_.crossings[0], leaving = fetched_.crossings[1];
+    const Exchange<F, Shape::kHeads> exchange(plan_, item_, lanes());
+    if (!item_.revisit) {
+      if (warp == 0 && entering.last != 0) exchange.publish(item_.tile, kEntering, left.part);
+      if (warp == kSegmentWarps - 1 && leaving.last != 0 && leaving.first == item_.tile)
+        exchange.publish(item_.tile, kLeaving, right.part);
+      const bool enters_long = plan_.boundaries.is_long(entering);
+      if (enters_long || plan_.boundaries.is_long(leaving)) {
+        if (enters_long && warp == 0) exchange.total_up(entering);
+        return false;
       }
     }
-    closed.merge(leading);
-    memory_.closed[thread_index()] = closed;
-    if (entering.last != 0 && (thread_index() - head_ == closer || closer == kSegmentThreads)) {
-      slots().publish(slot(tile_, kEntering), head_, closed);
+    before = left.part, after = right.part;
+    const bool one_group = (start_warps >> warp & 1) == 0;
+#pragma unroll 1
+    for (int side = one_group ? 1 : 0; side < 2; ++side) {
+      const bool enters =
+          (side == 0 ? left.reaches_start : right.reaches_start) && entering.last != 0;
+      const bool leaves = (side == 0 ? left.reaches_end : right.reaches_end) && leaving.last != 0;
+      if (!enters && !leaves) continue;
+      const State total = exchange.await_total(fetched_.crossings[enters ? 0 : 1]);
+      if (side == 0) {
+        before = total;
+      } else {
+        after = total;
+      }
     }
-    if (!is_last) return;
-    const State last = has_start ? open : closed;
-    memory_.closed[kSegmentThreads + head_] = last;
-    if (leaving.last != 0 && leaving.first == tile_)
-      slots().publish(slot(tile_, kLeaving), head_, last);
-  }
-
-  // The merge of `parts` slots: `first_kind` of the group's first tile, then each next tile's part.
-  template <int kBatch>
-  __device__ __forceinline__ State gather_group(TileSpan span, SlotKind first_kind, int parts,
-                                                int threads) const {
-    const auto row_of = [&](int part) {
-      return slot(span.first + part, part == 0 ? first_kind : kEntering);
-    };
-    const int lanes = plan_.head_lanes;
-    State total[1] = {State::empty()};
-    gather<kBatch>(total, slots(), parts, row_of, head_,
-                   Team::of(threads >> (__ffs(lanes) - 1), lanes), memory_.scratch);
-    return total[0];
-  }
-
-  // By the whole block.
-  __device__ __forceinline__ void publish_total(TileSpan span) const {
-    const State total =
-        gather_group<8>(span, kLeaving, span.last - span.first + 1, kSegmentThreads);
-    if (chunk_ == 0) slots().publish(slot(span.first, kTotal), head_, total);
-  }
-
-  // By one warp.
-  __device__ __forceinline__ void await_total(TileSpan span, State* by_head) const {
-    if (span.last == 0) return;
-    const bool is_long = plan_.boundaries.is_long(span);
-    const State total = gather_group<2>(span, is_long ? kTotal : kLeaving,
-                                        is_long ? 1 : span.last - span.first + 1, kWarp);
-    if (lane() == head_) by_head[head_] = total;
+    return true;
   }
 
   const SegmentPlan& plan_;
-  SegmentMemory<F, T>& memory_;
-  const unsigned problem_;
-  const int tile_;
-  int head_, chunk_;
+  const SegmentItem item_;
+  const Band<Shape> band_;
+  typename Memory::Fetched& fetched_;
+  typename Memory::Summary& summary_;
 };
 
-// Items are the first visits of all tiles, problem by problem, and then the revisits.
-template <class F, class T>
-__global__ void __launch_bounds__(kSegmentThreads, sizeof(T) == 8            ? 2
-                                                   : Partial<F>::kTracksPeak ? 3
-                                                                             : 4)
+// The first visits of all tiles, problem by problem, and then the revisits.
+template <bool kOneProblem>
+__device__ __forceinline__ SegmentItem segment_item(const SegmentPlan& plan, unsigned index) {
+  const unsigned tiles = plan.boundaries.tiles, problems = kOneProblem ? 1 : plan.problems;
+  if (index < tiles) return {0, static_cast<int>(index), false};
+  if (index < problems * tiles) return {index / tiles, static_cast<int>(index % tiles), false};
+  const unsigned count = *plan.boundaries.revisit_count;
+  index -= problems * tiles;
+  if (index >= problems * count) return {0, -1, true};
+  if (kOneProblem) return {0, plan.boundaries.revisits[index], true};
+  return {index / count, plan.boundaries.revisits[index % count], true};
+}
+
+// Needs a cooperative launch. A tile publishes before it waits, and waits for none as far ahead as
+// there are blocks; so the first unfinished tile can always finish.
+template <class F, class Shape>
+__global__ void __launch_bounds__(kSegmentThreads,
+                                  (Partial<F>::kTracksPeak                             ? 4
+                                   : Shape::kAligned && sizeof(typename F::Value) == 4 ? 6
+                                                                                       : 5) -
+                                      (Shape::kHeads - 1))
     segments_kernel(const __grid_constant__ SegmentPlan plan) {
-  const Boundaries& boundaries = plan.boundaries;
-  const unsigned first_visits = plan.problems * boundaries.tiles;
-  Tickets tickets(plan.tickets);
-  unsigned* mailbox = &shared_memory<SegmentMemory<F, T>>()->mailbox;
-  for (unsigned item = blockIdx.x;; item = tickets.next(mailbox)) {
-    const bool revisit = item >= first_visits;
-    unsigned problem = 0, tile = item;
-    if (revisit) {
-      const unsigned count = *boundaries.revisit_count, index = item - first_visits;
-      if (index >= plan.problems * count) return;
-      problem = index / count;
-      tile = boundaries.revisits[index % count];
-    } else if (plan.problems > 1) {
-      problem = item / boundaries.tiles;
-      tile = item % boundaries.tiles;
-    }
-    SegmentTile<F, T>(plan, problem, tile).process(revisit, tickets);
+  SegmentItem current{0, -1, false};
+  int buffer = 0;
+  for (unsigned index = blockIdx.x;; index += gridDim.x, buffer ^= 1) {
+    const SegmentItem next = segment_item<Shape::kAligned>(plan, index);
+    if (next.tile >= 0) SegmentTile<F, Shape>(plan, next, buffer).fetch();
+    wait_for_all_but_latest_copies();
+    __syncwarp();
+    if (current.tile >= 0) SegmentTile<F, Shape>(plan, current, buffer ^ 1).process();
+    __syncwarp();
+    if (next.tile < 0) return;
+    current = next;
   }
+}
+
+template <class F, class Shape>
+void run_segment_shape(const SegmentView& view, Context& context) {
+  constexpr int kPartialBytes = Slots<F>::bytes(1, 1);
+  const SegmentPlan plan =
+      prepare_segments(view, Shape::kEntries, Shape::kHeads, kPartialBytes, context);
+  launch(segments_kernel<F, Shape>,
+         {int64_t{plan.problems} * plan.boundaries.tiles, kSegmentThreads,
+          sizeof(SegmentMemory<F, Shape>), true},
+         context, plan);
+}
+
+template <class T>
+void run_segments(const SegmentView& view, Context& context) {
+  const BandKind kind = band_kind(view);
+  with_segment_formula<Math<T>>(view.values.formula, [&](auto formula) {
+    using F = decltype(formula);
+    if constexpr (sizeof(T) < 8) {
+      if constexpr (sizeof(T) == 4 && (std::is_same_v<F, SoftmaxGrad<Math<T>>> ||
+                                       std::is_same_v<F, Softmax<Math<T>>>)) {  // EXPERIMENT
+        if (tuning.variant == 1 && kind != BandKind::kGeneral)
+          return kind == BandKind::kOneHead
+                     ? run_segment_shape<F, ChunkShape<T, BandKind::kOneHead, 15>>(view, context)
+                     : run_segment_shape<F, ChunkShape<T, BandKind::kAligned, 15>>(
+                           view, context);  // EXPERIMENT
+        if (tuning.variant == 2 && kind != BandKind::kGeneral)
+          return kind == BandKind::kOneHead
+                     ? run_segment_shape<F, ChunkShape<T, BandKind::kOneHead, 23>>(view, context)
+                     : run_segment_shape<F, ChunkShape<T, BandKind::kAligned, 23>>(
+                           view, context);  // EXPERIMENT
+      }  // EXPERIMENT
+      if (kind == BandKind::kOneHead)
+        return run_segment_shape<F, ChunkShape<T, BandKind::kOneHead>>(view, context);
+      if (kind == BandKind::kAligned)
+        return run_segment_shape<F, ChunkShape<T, BandKind::kAligned>>(view, context);
+    }
+    run_segment_shape<F, ChunkShape<T, BandKind::kGeneral>>(view, context);
+  });
 }
 
 }  // namespace gradops::cuda

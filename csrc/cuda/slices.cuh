@@ -1,5 +1,4 @@
-// Instantiates the slice engine. Each element type has a source file, so that they build in
-// parallel.
+// The slice engine's kernels for one element type.
 #pragma once
 
 #include "cuda/rows.cuh"

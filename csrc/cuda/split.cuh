@@ -1,46 +1,69 @@
 // Slices too long for one block. A group of slices is cut into parts, one for each block.
 #pragma once
 
-#include "cuda/exchange.cuh"
 #include "cuda/plans.h"
+#include "cuda/slots.cuh"
 
 namespace gradops::cuda {
 
-template <class F>
-__device__ __forceinline__ Slots<F> slots_in(void* memory, const Split& split) {
-  return {static_cast<typename Slots<F>::Word*>(memory), split.width};
-}
-
 // The second pass runs backwards, to begin with what the first left in L2.
-__device__ __forceinline__ unsigned first_item(const Split& split) {
-  return split.pass == Pass::kMap ? split.items - 1 - blockIdx.x : blockIdx.x;
+__device__ __forceinline__ unsigned item_of_block(const Split& split) {
+  return split.pass == Pass::kMap ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
 }
 
-// Turns each thread's partials into its slices' totals. False if this pass ends without them.
-template <int kBatch, class F, int N>
+// Every warp merges the blocks' partials for itself, in the same order.
+template <class F, int N>
+__device__ __forceinline__ void merge_over_cluster(Partial<F> (&partials)[N], int parts,
+                                                   const Team& team, Partial<F>* mailbox) {
+  const int column = team.leader;
+  if (team.rank == 0) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) mailbox[column + i * team.stride] = partials[i];
+  }
+  cluster_arrive();
+  cluster_wait();
+  const Team readers = Team::in_warp(team.stride);
+#pragma unroll
+  for (Partial<F>& partial : partials) partial = Partial<F>::empty(partial.reference);
+#pragma unroll 4
+  for (int part = readers.rank; part < parts; part += readers.size) {
+    const Partial<F>* theirs = in_cluster_block(mailbox, part);
+#pragma unroll
+    for (int i = 0; i < N; ++i) partials[i].merge(theirs[column + i * team.stride]);
+  }
+  team_merge(partials, readers, nullptr);
+  cluster_arrive();
+}
+
+// Turns each thread's partials into its slices' totals; false if this pass ends without them. If
+// true, call `leave` last. `mailbox` is shared memory for `split.width` partials.
+template <class F, int N>
 __device__ __forceinline__ bool complete(Partial<F> (&partials)[N], const Split& split,
-                                         int64_t group, int part, const Team& team,
-                                         typename F::Value* scratch) {
-  const int column = team.leader & (team.stride - 1);
+                                         unsigned group, int part, const Team& team,
+                                         typename F::Value* scratch, Partial<F>* mailbox) {
   if (split.pass == Pass::kMap) {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      slots_in<F>(split.totals, split).poll(group, column + i * team.stride, partials[i]);
+      Slots<F>{split.totals, split.width}.poll(group, team.leader + i * team.stride, partials[i]);
     }
     return true;
   }
   team_merge(partials, team, scratch);
-  if (split.pass == Pass::kWhole) return true;
-  const Slots<F> slots = slots_in<F>(split.partials, split);
-  const int64_t first = group * split.parts;
+  if (split.pass == Pass::kCluster) merge_over_cluster(partials, split.parts, team, mailbox);
+  if (split.pass != Pass::kReduce) return true;
   if (team.rank == 0) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) slots.publish(first + part, column + i * team.stride, partials[i]);
+    for (int i = 0; i < N; ++i) {
+      Slots<F>{split.partials, split.width}.publish(group * split.parts + part,
+                                                    team.leader + i * team.stride, partials[i]);
+    }
   }
-  if (split.pass == Pass::kReduce) return false;
-  const auto row_of = [=](int other) { return first + other; };
-  gather<kBatch>(partials, slots, split.parts, row_of, column, team, scratch);
-  return true;
+  return false;
+}
+
+// A block's shared memory must last until the others have read it.
+__device__ __forceinline__ void leave(const Split& split) {
+  if (split.pass == Pass::kCluster) cluster_wait();
 }
 
 constexpr int kTotalsThreads = 512;
@@ -50,33 +73,27 @@ constexpr int kTotalsColumns = 8;
 template <class F>
 __global__ void __launch_bounds__(kTotalsThreads) totals_kernel(const Split split) {
   const int columns = min(split.width, kTotalsColumns), blocks_per_group = split.width / columns;
-  const int64_t group = blockIdx.x / blocks_per_group;
+  const unsigned group = blockIdx.x / blocks_per_group;
   const Team team = Team::of(kTotalsThreads / columns, columns);
   const int column = blockIdx.x % blocks_per_group * columns + team.leader;
   const auto row_of = [=](int part) { return group * split.parts + part; };
   Partial<F> total[1] = {Partial<F>::empty()};
-  gather<8>(total, slots_in<F>(split.partials, split), split.parts, row_of, column, team,
+  gather<8>(total, Slots<F>{split.partials, split.width}, split.parts, row_of, column, team,
             shared_memory<typename F::Value>());
-  if (team.rank == 0) slots_in<F>(split.totals, split).publish(group, column, total[0]);
+  if (team.rank == 0) Slots<F>{split.totals, split.width}.publish(group, column, total[0]);
 }
 
-// Runs `kernel` over `groups` groups in the passes that `plan.split` needs. The caller has set its
-// `parts`, its `width` (a power of two) and its first `pass`.
+// Runs `kernel` over `groups` groups in the passes that `plan.split` needs.
 template <class F, class Plan>
 void launch_passes(void (*kernel)(Plan), Grid grid, int64_t groups, Plan plan, Context& context) {
   Split& split = plan.split;
   grid.blocks = groups * split.parts;
-  split.items = grid.blocks;
-  const size_t partial_bytes = Slots<F>::bytes(grid.blocks, split.width);
-  if (split.pass == Pass::kExchange) {
-    // The counter is busy, so it gets a cache line to itself.
-    constexpr size_t kCounterBytes = 128;
-    char* memory = static_cast<char*>(zeroed_scratch(kCounterBytes + partial_bytes, context));
-    split.tickets = reinterpret_cast<unsigned*>(memory);
-    split.partials = memory + kCounterBytes;
-    grid.cooperative = true;
-  } else if (split.pass == Pass::kReduce) {
-    split.partials = context.scratch(partial_bytes);
+  if (split.pass == Pass::kCluster) {
+    if (launch_in_clusters(kernel, grid, split.parts, context, plan)) return;
+    split.pass = Pass::kReduce;
+  }
+  if (split.pass == Pass::kReduce) {
+    split.partials = context.scratch(Slots<F>::bytes(grid.blocks, split.width));
     split.totals = context.scratch(Slots<F>::bytes(groups, split.width));
     launch(kernel, grid, context, plan);
     const int64_t blocks = groups * ceil_div(split.width, kTotalsColumns);

@@ -7,32 +7,31 @@
 
 namespace gradops::cuda {
 
-// Loads *from(k) to *to(k) for k below `count`.
-template <class T, class From, class To>
-__device__ __forceinline__ void stage_elements(int count, From from, To to) {
-  // Addresses, and 16-bit values (which have no asynchronous copy), are fetched a batch at a time.
-  constexpr int kBatch = sizeof(T) == 2 ? 9 : 6;
+// Calls `put(k, fetch(k))` for k below `count`, with kBatch fetches in flight at a time.
+template <int kBatch, class Fetch, class Put>
+__device__ __forceinline__ void copy_in_batches(int count, Fetch fetch, Put put) {
 #pragma unroll 1
   for (int first = 0; first < count; first += kBatch) {
-    std::conditional_t<sizeof(T) == 2, T, const T*> fetched[kBatch];
+    // Left uninitialised, its registers would count as live from the kernel's start.
+    decltype(fetch(0)) fetched[kBatch] = {};
 #pragma unroll
     for (int k = 0; k < kBatch; ++k) {
-      if (first + k >= count) continue;
-      if constexpr (sizeof(T) == 2) {
-        fetched[k] = *from(first + k);
-      } else {
-        fetched[k] = from(first + k);
-      }
+      if (first + k < count) fetched[k] = fetch(first + k);
     }
 #pragma unroll
     for (int k = 0; k < kBatch; ++k) {
-      if (first + k >= count) continue;
-      if constexpr (sizeof(T) == 2) {
-        *to(first + k) = fetched[k];
-      } else {
-        copy_async<sizeof(T)>(to(first + k), fetched[k]);
-      }
+      if (first + k < count) put(first + k, fetched[k]);
     }
+  }
+}
+
+// Loads *from(k) to *to(k) for k below `count`. There is no asynchronous copy of 16 bits.
+template <class T, class From, class To>
+__device__ __forceinline__ void stage_elements(int count, From from, To to) {
+  if constexpr (sizeof(T) == 2) {
+    copy_in_batches<16>(count, [&](int k) { return *from(k); }, [&](int k, T x) { *to(k) = x; });
+  } else {
+    copy_in_batches<8>(count, from, [&](int k, const T* x) { copy_async<sizeof(T)>(to(k), x); });
   }
 }
 
@@ -58,41 +57,13 @@ __device__ __forceinline__ void unstage_ragged_pack(const T* shared, T* global, 
   const int phase = phase_of<N>(global);
   shared -= phase, global -= phase, position -= phase;
   if (position >= 0 && position + N <= length) {
-    store_pack(global, load_pack<N>(shared));
+    store_global_pack(global, load_pack<N>(shared));
     return;
   }
 #pragma unroll
   for (int i = 0; i < N; ++i) {
     if (static_cast<unsigned>(position + i) < static_cast<unsigned>(length)) global[i] = shared[i];
   }
-}
-
-// Calls `move_pack(offset)` for the aligned packs of a run that starts at `global`, and
-// `move_element(offset)` for what is left at its ends, spread over a block of kThreads.
-template <int kThreads, int N, class T, class MovePack, class MoveElement>
-__device__ __forceinline__ void for_each_in_run(const T* global, int length, MovePack move_pack,
-                                                MoveElement move_element) {
-  const int lead = min(-phase_of<N>(global) & (N - 1), length);
-  const int body_end = length - ((length - lead) & (N - 1));
-#pragma unroll 1
-  for (int at = lead + thread_index() * N; at < body_end; at += kThreads * N) move_pack(at);
-  const int loose = thread_index() < lead ? thread_index() : thread_index() - lead + body_end;
-  if (loose < length) move_element(loose);
-}
-
-// For these two, `global` and `shared` have the same phase.
-template <int kThreads, int N, class T>
-__device__ __forceinline__ void stage_run(T* shared, const T* global, int length) {
-  for_each_in_run<kThreads, N>(
-      global, length, [&](int at) { copy_async<N * sizeof(T)>(shared + at, global + at); },
-      [&](int at) { shared[at] = global[at]; });
-}
-
-template <int kThreads, int N, class T>
-__device__ __forceinline__ void unstage_run(const T* shared, T* global, int length) {
-  for_each_in_run<kThreads, N>(
-      global, length, [&](int at) { store_pack(global + at, load_pack<N>(shared + at)); },
-      [&](int at) { global[at] = shared[at]; });
 }
 
 // A tile's actual extents, which are smaller at the tensor's edges.
@@ -128,9 +99,9 @@ struct Trail {
 template <class Global, class Shared, class Visitor>
 __device__ __forceinline__ void for_each_trail(const Walk& walk, Extents extents, Global* global,
                                                Shared* shared, Visitor visit) {
-  if (thread_index() >= walk.threads) return;
+  if (threadIdx.x >= walk.threads) return;
   const auto start = [](const Walk::Loop& loop) {
-    const int above = loop.threads_below.divide(thread_index());
+    const int above = loop.threads_below.divide(threadIdx.x);
     return above - loop.threads.divide(above) * loop.threads.value;
   };
   const Walk::Loop &first = walk.loops[0], &second = walk.loops[1], &third = walk.loops[2];

@@ -19,11 +19,11 @@ struct TilePlace {
       item /= plan.tiles[axis];
       return index;
     };
-    // Parts that wait for each other must be drawn together; otherwise follow memory.
-    const bool exchanges = plan.split.pass == Pass::kExchange;
-    if (exchanges) part = take(kAlong);
+    // A cluster's parts are consecutive blocks; otherwise follow memory.
+    const bool clustered = plan.split.pass == Pass::kCluster;
+    if (clustered) part = take(kAlong);
     const unsigned strip = take(kInner);
-    if (!exchanges) part = take(kAlong);
+    if (!clustered) part = take(kAlong);
     group = item * plan.tiles[kInner] + strip;
     const unsigned slab = plan.view.batch_dims == 0 ? item : take(kOuter);
     batch = item;
@@ -50,13 +50,14 @@ __device__ __forceinline__ T* shared_at(int byte_offset) {
 
 // A thread works on kLanes neighbouring slices: a whole pack, or one.
 template <class F, class In, class Out, int kLanes>
-__device__ __forceinline__ void process_tile(const TilePlan& plan, unsigned item,
-                                             Tickets& tickets) {
+__global__ void __launch_bounds__(kTileThreads,
+                                  sizeof(In) == 8 || F::kReference != Reference::kNone ? 5 : 6)
+    tiles_kernel(const __grid_constant__ TilePlan plan) {
   using V = typename F::Value;
   constexpr int N = kPackSize<In, Out>;
   constexpr bool kPacked = kLanes > 1;
   const SliceView& view = plan.view;
-  const TilePlace place(plan, item);
+  const TilePlace place(plan, item_of_block(plan.split));
   const Extents extents = place.extents;
 
   Out* result = place.in<Out>(view, view.result);
@@ -89,8 +90,8 @@ __device__ __forceinline__ void process_tile(const TilePlan& plan, unsigned item
   const int step = team.size * plan.along_stride;
   for (int slabs_done = 0; slabs_done < extents.outer; slabs_done += kTileThreads >> span_bits) {
     for (int columns_done = 0; columns_done < extents.inner; columns_done += team.stride * kLanes) {
-      const int slab = slabs_done + (thread_index() >> span_bits);
-      const int column = columns_done + (thread_index() & (team.stride - 1)) * kLanes;
+      const int slab = slabs_done + (threadIdx.x >> span_bits);
+      const int column = columns_done + (threadIdx.x & (team.stride - 1)) * kLanes;
       const bool real = slab < extents.outer && column < extents.inner;
       const int top = slab * plan.outer_stride + column;
       const int end = real ? top + extents.along * plan.along_stride : 0;
@@ -108,8 +109,9 @@ __device__ __forceinline__ void process_tile(const TilePlan& plan, unsigned item
         partials[i] = Partial<F>::empty();
         if constexpr (F::kReference == Reference::kNorm) {
           const int at = real ? slab * plan.extent[kInner] + column + i : 0;
-          partials[i].reference =
-              narrow_norm ? widen(shared_at<In>(plan.norm_at)[at]) : shared_at<V>(plan.norm_at)[at];
+          partials[i].reference = F::reference_of(
+              narrow_norm ? widen(shared_at<In>(plan.norm_at)[at]) : shared_at<V>(plan.norm_at)[at],
+              view.options);
         }
       }
       if (plan.split.pass != Pass::kMap) {
@@ -121,14 +123,13 @@ __device__ __forceinline__ void process_tile(const TilePlan& plan, unsigned item
         }
         for_each_row([&](int, auto x, auto y) {
 #pragma unroll
-          for (int i = 0; i < kLanes; ++i) partials[i].add_previewed(x.get(i), y.get(i));
+          for (int i = 0; i < kLanes; ++i) partials[i].add(x.get(i), y.get(i));
         });
       }
-      if (!complete<kPolledSlots / kLanes>(partials, plan.split, place.group, place.part, team,
-                                           shared_at<V>(plan.scratch_at))) {
+      if (!complete(partials, plan.split, place.group, place.part, team,
+                    shared_at<V>(plan.scratch_at), shared_at<Partial<F>>(plan.mailbox_at))) {
         return;
       }
-      if (plan.split.pass == Pass::kExchange) tickets.draw();
 
       typename F::Factors factors[kLanes];
 #pragma unroll
@@ -155,22 +156,12 @@ __device__ __forceinline__ void process_tile(const TilePlan& plan, unsigned item
     __syncthreads();
     unstage_tile<N>(plan.result, extents, result, staged_result);
   }
-}
-
-template <class F, class In, class Out, int kLanes>
-__global__ void __launch_bounds__(kTileThreads, sizeof(In) == 8 || Partial<F>::kTracksPeak ? 5 : 6)
-    tiles_kernel(const __grid_constant__ TilePlan plan) {
-  Tickets tickets(plan.split.tickets);
-  for (unsigned item = first_item(plan.split); item < plan.split.items;
-       item = tickets.next(shared_at<unsigned>(plan.mailbox_at))) {
-    process_tile<F, In, Out, kLanes>(plan, item, tickets);
-    if (plan.split.pass != Pass::kExchange) break;
-  }
+  leave(plan.split);
 }
 
 template <class F, class In, class Out>
 void run_tiles(const SliceView& view, Context& context) {
-  const TilePlan plan = plan_tiles(view, context.multiprocessors);
+  const TilePlan plan = plan_tiles(view, context.most_cluster_blocks());
   launch_passes<F>(
       plan.packed ? tiles_kernel<F, In, Out, kPackSize<In, Out>> : tiles_kernel<F, In, Out, 1>,
       {0, kTileThreads, static_cast<size_t>(plan.shared_bytes)}, plan.groups, plan, context);

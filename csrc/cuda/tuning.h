@@ -1,55 +1,43 @@
-// Every threshold that chooses between CUDA strategies, measured on an H100.
+// Every threshold that chooses between CUDA strategies, measured on an H200.
 #pragma once
-
-#include <utility>
 
 namespace gradops::cuda {
 
 constexpr int kWarp = 32;
 
+// clang-format off
+#define GRADOPS_THRESHOLDS(X)                                                                      \
+  /* Rows in registers. */                                                                         \
+  X(row_block_threads, 128)       /* block size when several rows share a block */                 \
+  X(row_light_packs, 8)           /* up to here a thread holds one pack, not several */            \
+  X(row_least_ragged_packs, 8)    /* shorter misaligned rows go to the tile kernel */              \
+  X(row_most_threads, 1024)       /* a row that needs more is split across blocks */               \
+  X(row_cluster_threads, 512)     /* block size in a cluster, if the row allows */                 \
+  X(row_two_pass_threads, 256)                                                                     \
+  /* Tiles in shared memory. Sizes are of all inputs together. */                                  \
+  X(tile_bytes, 32768)                                                                             \
+  X(tile_most_bytes, 65536)       /* a tile may grow to this to keep its slices on chip */         \
+  X(tile_cluster_bytes, 32768)                                                                     \
+  X(tile_run_bytes, 128)          /* the least contiguous run worth fetching */                    \
+  X(tile_two_pass_run_bytes, 256)                                                                  \
+  /* A slice or group spread over more blocks than this is read twice. */                          \
+  X(most_cluster_blocks, 16)                                                                       \
+  X(most_waiting_tiles, 64)                                                                        \
+  /* mv_grad. */                                                                                   \
+  X(mv_lanes, 32)                 /* threads along a row */                                        \
+  X(mv_sum_trips, 4)              /* of a thread down its strip */                                 \
+  X(mv_write_trips, 1)                                                                             \
+  X(mv_across_trips, 4)                                                                            \
+  X(mv_least_ragged_packs, 8)     /* narrower misaligned rows move element by element */           \
+  X(variant, 0)
+// clang-format on
+
 struct Tuning {
-  // Rows in registers.
-  int row_block_threads = 128;      // block size when several rows share a block
-  int row_light_packs = 8;          // up to here a thread holds one pack, not several
-  int row_most_threads = 512;       // a row that needs more is split across blocks
-  int row_split_threads = 256;      // block size for split rows
-  int row_least_ragged_packs = 12;  // shorter misaligned rows go to the tile kernel
-
-  // Tiles in shared memory.
-  int tile_bytes = 32768;       // of all inputs together
-  int tile_most_bytes = 65536;  // a tile may grow to this to keep its slices whole
-  int tile_run_bytes = 128;     // the least contiguous run worth fetching
-  int tile_two_pass_run_bytes = 256;
-
-  // A slice or group spread over more blocks than this is read twice instead of held on chip.
-  int most_exchanging_blocks = 128;
-  int most_segment_blocks = 64;
-
-  // mv_grad.
-  int mv_rows_per_thread = 32;
-  int mv_write_rows_per_thread = 8;
-  int mv_least_ragged_packs = 8;
-  int mv_blocks_per_multiprocessor = 32;
+#define GRADOPS_MEMBER(name, value) int name = value;
+  GRADOPS_THRESHOLDS(GRADOPS_MEMBER)
+#undef GRADOPS_MEMBER
 };
 
 inline Tuning tuning;
-
-constexpr std::pair<const char*, int Tuning::*> kThresholds[] = {
-    {"row_block_threads", &Tuning::row_block_threads},
-    {"row_light_packs", &Tuning::row_light_packs},
-    {"row_most_threads", &Tuning::row_most_threads},
-    {"row_split_threads", &Tuning::row_split_threads},
-    {"row_least_ragged_packs", &Tuning::row_least_ragged_packs},
-    {"tile_bytes", &Tuning::tile_bytes},
-    {"tile_most_bytes", &Tuning::tile_most_bytes},
-    {"tile_run_bytes", &Tuning::tile_run_bytes},
-    {"tile_two_pass_run_bytes", &Tuning::tile_two_pass_run_bytes},
-    {"most_exchanging_blocks", &Tuning::most_exchanging_blocks},
-    {"most_segment_blocks", &Tuning::most_segment_blocks},
-    {"mv_rows_per_thread", &Tuning::mv_rows_per_thread},
-    {"mv_write_rows_per_thread", &Tuning::mv_write_rows_per_thread},
-    {"mv_least_ragged_packs", &Tuning::mv_least_ragged_packs},
-    {"mv_blocks_per_multiprocessor", &Tuning::mv_blocks_per_multiprocessor},
-};
 
 }  // namespace gradops::cuda

@@ -19,17 +19,19 @@ namespace {
 class TorchContext final : public cuda::Context {
  public:
   explicit TorchContext(c10::Device device)
-      : Context(c10::cuda::getCurrentCUDAStream(), multiprocessors_of(device)) {}
+      : Context(c10::cuda::getCurrentCUDAStream(),
+                attribute(device, cudaDevAttrMultiProcessorCount),
+                attribute(device, cudaDevAttrComputeCapabilityMajor) >= 9) {}
 
   void* scratch(size_t bytes) override {
     return held_.emplace_back(c10::cuda::CUDACachingAllocator::get()->allocate(bytes)).get();
   }
 
  private:
-  static int multiprocessors_of(c10::Device device) {
-    int count = 0;
-    C10_CUDA_CHECK(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device.index()));
-    return count;
+  static int attribute(c10::Device device, cudaDeviceAttr which) {
+    int value = 0;
+    C10_CUDA_CHECK(cudaDeviceGetAttribute(&value, which, device.index()));
+    return value;
   }
 
   c10::SmallVector<c10::DataPtr, 4> held_;

@@ -18,9 +18,10 @@ bool has_cuda() {
 
 // For measuring thresholds and for testing both sides of them. Not safe while other calls run.
 int64_t exchange_threshold(std::string_view name, int64_t value) {
-  for (const auto& [known, member] : cuda::kThresholds) {
-    if (name == known) return std::exchange(cuda::tuning.*member, static_cast<int>(value));
-  }
+#define GRADOPS_EXCHANGE(member, unused) \
+  if (name == #member) return std::exchange(cuda::tuning.member, static_cast<int>(value));
+  GRADOPS_THRESHOLDS(GRADOPS_EXCHANGE)
+#undef GRADOPS_EXCHANGE
   TORCH_CHECK(false, "there is no threshold named ", name);
 }
 

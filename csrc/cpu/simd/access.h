@@ -130,6 +130,11 @@ GRADOPS_INLINE void store(T* address, Vector<Acc<T>, N> x, int count) {
   for (int i = 0; i < count; ++i) address[i] = bit_cast<T>(static_cast<Raw<T>>(raw[i]));
 }
 
+// Both fetch into L2. Fetching the result's lines while the inputs are read overlaps the two
+// streams, as an elementwise loop does.
+GRADOPS_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+GRADOPS_INLINE void prefetch_for_writing(const void* address) { __builtin_prefetch(address, 1, 2); }
+
 // Calls `visit(offset, count)` for each vector of a run of `length` elements.
 template <int N, class Visitor>
 GRADOPS_INLINE void for_each_vector(int64_t length, Visitor visit) {

@@ -38,9 +38,10 @@ class BlockKernels {
   static void reduce(const Block& block, void* partials) {
     State states[kMostColumns / N];
     if (block.columns == 1) {
-      states[0] = Along<F, T>::reduce(Slab<T>::of(block, 0), block.rows);
+      states[0] = Along<F, T>::template reduce<false>(Slab<T>::of(block, 0), block.rows);
     } else {
-      Across<F, T>::reduce(Slab<T>::of(block, 0), block.rows, block.columns, states);
+      Across<F, T>::template reduce<false>(Slab<T>::of(block, 0), block.rows, block.columns,
+                                           states);
     }
     for_each_vector<N>(block.columns, [&](int64_t column, auto count) {
       save(states[column / N], static_cast<A*>(partials) + column, block.columns, count);
@@ -65,28 +66,27 @@ class BlockKernels {
     const A* values = static_cast<const A*>(totals);
     if (block.columns == 1) {
       const State total{F::Math::splat(values[0]), F::Math::splat(values[1])};
-      return Along<F, T>::map(Slab<T>::of(block, 0), block.rows, total, block.options);
+      return Along<F, T>::map(Slab<T>::of(block, 0), block.rows, total);
     }
     State states[kMostColumns / N];
     for_each_vector<N>(block.columns, [&](int64_t column, auto count) {
       states[column / N] = restore(values + column, block.columns, count);
     });
-    Across<F, T>::map(Slab<T>::of(block, 0), block.rows, block.columns, states, block.options);
+    Across<F, T>::map(Slab<T>::of(block, 0), block.rows, block.columns, states);
   }
 
  private:
   // `slab_at(i)` gives a slab and its number of rows.
   template <class SlabAt>
   static GRADOPS_INLINE void for_each_slab(const Block& block, int64_t slabs, SlabAt slab_at) {
-    const FormulaOptions options = block.options;
     const int64_t columns = block.columns;
     if (columns == 1) {
       for (int64_t i = 0; i < slabs; ++i) {
         const auto [slab, rows] = slab_at(i);
         if (__builtin_expect(rows <= kFew, 1)) {
-          Along<Few, T>::run_short(slab, static_cast<int>(rows), options);
+          Along<Few, T>::run_short(slab, static_cast<int>(rows));
         } else {
-          Along<F, T>::run(slab, rows, options);
+          Along<F, T>::run(slab, rows);
         }
       }
       return;
@@ -94,9 +94,9 @@ class BlockKernels {
     for (int64_t i = 0; i < slabs; ++i) {
       const auto [slab, rows] = slab_at(i);
       if (columns <= kFew && rows <= kShortRows) {
-        Across<Few, T>::run_narrow(slab, rows, static_cast<int>(columns), options);
+        Across<Few, T>::run_narrow(slab, rows, static_cast<int>(columns));
       } else if (rows > 0) {
-        Across<F, T>::run(slab, rows, columns, options);
+        Across<F, T>::run(slab, rows, columns);
       }
     }
   }

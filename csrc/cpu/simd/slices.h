@@ -13,6 +13,7 @@ struct Slab {
   T* result;
   Acc<T>* norm;
   int64_t a_row, b_row, result_row;
+  FormulaOptions options;
 
   static GRADOPS_INLINE Slab of(const Block& block, int64_t slab) {
     // Without a second input, `b` is never used; this keeps its arithmetic off a null pointer.
@@ -24,12 +25,13 @@ struct Slab {
             norm + slab * block.norm.slab,
             block.a.row,
             b.row,
-            block.result.row};
+            block.result.row,
+            block.options};
   }
 
   GRADOPS_INLINE Slab from_row(int64_t row) const {
-    return {a + row * a_row, b + row * b_row, result + row * result_row, norm, a_row,
-            b_row,           result_row};
+    return {a + row * a_row, b + row * b_row, result + row * result_row, norm, a_row, b_row,
+            result_row,      options};
   }
 };
 
@@ -68,21 +70,29 @@ struct Along : Steps<F, T> {
   using typename Base::V;
 
   static GRADOPS_INLINE State start(const Slab<T>& slab) {
-    return F::kReference == Reference::kNorm ? State::empty(M::splat(*slab.norm)) : State::empty();
+    if constexpr (F::kReference == Reference::kNorm) {
+      return State::empty(F::reference_of(M::splat(*slab.norm), slab.options));
+    }
+    return State::empty();
   }
 
   // A slice that fits one vector never leaves the registers, and takes no branch.
-  static GRADOPS_INLINE void run_short(const Slab<T>& slab, int count,
-                                       const FormulaOptions& options) {
+  static GRADOPS_INLINE void run_short(const Slab<T>& slab, int count) {
     const Inputs x = Base::read(slab.a, slab.b, count);
     State state = start(slab);
     if constexpr (State::kTracksPeak) state.reference = fold_max(peak(state.reference, x, count));
-    state.sum = fold_sum(term(state.reference, x, count));
-    const auto factors = state.finish(options);
-    Base::write(slab.result, x, factors, count);
+    const V terms = term(state.reference, x, count);
+    state.sum = fold_sum(terms);
+    const auto factors = state.finish(slab.options);
+    if constexpr (F::kMapScalesTerm) {
+      store<N>(slab.result, terms * factors.inverse_sum, count);
+    } else {
+      Base::write(slab.result, x, factors, count);
+    }
     if constexpr (F::kWritesNorm) *slab.norm = factors.norm[0];
   }
 
+  template <bool kMapFollows>
   static GRADOPS_INLINE State reduce(const Slab<T>& slab, int64_t length) {
     // Short enough to stay in L1 between the two sweeps, and to keep rounding errors small.
     constexpr int64_t kPiece = 2048;
@@ -93,7 +103,7 @@ struct Along : Steps<F, T> {
       if constexpr (State::kTracksPeak) {
         const V top = fold_max(sweep(
             a, b, size, state.reference,
-            [](V so_far, Inputs x, auto count) { return peak(so_far, x, count); },
+            [](V so_far, Inputs x, int64_t, auto count) { return peak(so_far, x, count); },
             [](V x, V y) { return M::max(x, y); }));
         if (done == 0) {
           state.reference = top;
@@ -104,16 +114,18 @@ struct Along : Steps<F, T> {
       const V reference = state.reference;
       state.sum += sweep(
           a, b, size, M::splat(0),
-          [&](V so_far, Inputs x, auto count) { return so_far + term(reference, x, count); },
+          [&](V so_far, Inputs x, int64_t at, auto count) {
+            if constexpr (kMapFollows) prefetch_for_writing(slab.result + done + at);
+            return so_far + term(reference, x, count);
+          },
           [](V x, V y) { return x + y; });
     }
     state.sum = fold_sum(state.sum);
     return state;
   }
 
-  static GRADOPS_INLINE void map(const Slab<T>& slab, int64_t length, State total,
-                                 const FormulaOptions& options) {
-    const auto factors = total.finish(options);
+  static GRADOPS_INLINE void map(const Slab<T>& slab, int64_t length, State total) {
+    const auto factors = total.finish(slab.options);
     for_each_vector<N>(length, [&](int64_t at, auto count) {
       Base::write(slab.result + at, Base::read(slab.a + at, slab.b + at, count), factors, count);
     });
@@ -122,9 +134,7 @@ struct Along : Steps<F, T> {
     }
   }
 
-  static void run(Slab<T> slab, int64_t length, FormulaOptions options) {
-    map(slab, length, reduce(slab, length), options);
-  }
+  static void run(Slab<T> slab, int64_t length) { map(slab, length, reduce<true>(slab, length)); }
 
  private:
   static GRADOPS_INLINE V within(V x, V, Whole) { return x; }
@@ -152,7 +162,7 @@ struct Along : Steps<F, T> {
                                 Join join) {
     V even = initial, odd = initial;
     for_each_vector<N>(length, [&](int64_t at, auto count) {
-      even = std::exchange(odd, step(even, Base::read(a + at, b + at, count), count));
+      even = std::exchange(odd, step(even, Base::read(a + at, b + at, count), at, count));
     });
     return join(even, odd);
   }
@@ -169,13 +179,13 @@ struct Across : Steps<F, T> {
   using typename Base::V;
 
   // Slices of one vector's width, which need no array of states.
-  static GRADOPS_INLINE void run_narrow(const Slab<T>& slab, int64_t rows, int count,
-                                        const FormulaOptions& options) {
-    const Factors factors = finish(slab, reduce_rows(slab, 0, rows, 0, count), 0, count, options);
+  static GRADOPS_INLINE void run_narrow(const Slab<T>& slab, int64_t rows, int count) {
+    const Factors factors = finish(slab, reduce_rows(slab, 0, rows, 0, count), 0, count);
     map_rows(slab, 0, rows, 0, count, factors);
   }
 
   // `states` has one for each vector of columns.
+  template <bool kMapFollows>
   static void reduce(Slab<T> slab, int64_t rows, int64_t columns, State* states) {
     // Sums are grouped in three levels, to keep the rounding error of long slices small.
     const int64_t band = rows_at_once(columns), piece = 32 * band;
@@ -184,6 +194,11 @@ struct Across : Steps<F, T> {
       State* into = top == 0 ? states : recent;
       for (int64_t row = top; row < smaller(top + piece, rows); row += band) {
         for_each_vector<N>(columns, [&](int64_t column, auto count) {
+          for (int64_t r = row; r < row + band; ++r) {
+            prefetch_inputs(slab, r + band, column);
+            if constexpr (kMapFollows)
+              prefetch_for_writing(slab.result + r * slab.result_row + column);
+          }
           const State state = reduce_rows(slab, row, smaller(row + band, rows), column, count);
           if (row == top) {
             into[column / N] = state;
@@ -196,11 +211,10 @@ struct Across : Steps<F, T> {
     }
   }
 
-  static void map(Slab<T> slab, int64_t rows, int64_t columns, const State* totals,
-                  FormulaOptions options) {
+  static void map(Slab<T> slab, int64_t rows, int64_t columns, const State* totals) {
     Factors factors[kMostColumns / N];
     for_each_vector<N>(columns, [&](int64_t column, auto count) {
-      factors[column / N] = finish(slab, totals[column / N], column, count, options);
+      factors[column / N] = finish(slab, totals[column / N], column, count);
     });
     const int64_t band = rows_at_once(columns);
     for (int64_t row = 0; row < rows; row += band) {
@@ -210,14 +224,19 @@ struct Across : Steps<F, T> {
     }
   }
 
-  static void run(Slab<T> slab, int64_t rows, int64_t columns, FormulaOptions options) {
+  static void run(Slab<T> slab, int64_t rows, int64_t columns) {
     State states[kMostColumns / N];
-    reduce(slab, rows, columns, states);
-    map(slab, rows, columns, states, options);
+    reduce<true>(slab, rows, columns, states);
+    map(slab, rows, columns, states);
   }
 
  private:
   static GRADOPS_INLINE int64_t rows_at_once(int64_t columns) { return columns <= N ? 32 : 8; }
+
+  static GRADOPS_INLINE void prefetch_inputs(const Slab<T>& slab, int64_t row, int64_t column) {
+    prefetch(slab.a + row * slab.a_row + column);
+    if constexpr (F::kInputs == 2) prefetch(slab.b + row * slab.b_row + column);
+  }
 
   template <class Count>
   static GRADOPS_INLINE State reduce_rows(const Slab<T>& slab, int64_t begin, int64_t end,
@@ -228,22 +247,22 @@ struct Across : Steps<F, T> {
     };
     State state = State::empty();
     if constexpr (F::kReference == Reference::kNorm)
-      state.reference = load<N>(slab.norm + column, count);
+      state.reference = F::reference_of(load<N>(slab.norm + column, count), slab.options);
     for (int64_t row = begin; State::kTracksPeak && row < end; ++row) {
       const auto x = read(row);
       state.preview(x.a, x.b);
     }
     for (int64_t row = begin; row < end; ++row) {
       const auto x = read(row);
-      state.add_previewed(x.a, x.b);
+      state.add(x.a, x.b);
     }
     return state;
   }
 
   template <class Count>
   static GRADOPS_INLINE Factors finish(const Slab<T>& slab, State total, int64_t column,
-                                       Count count, const FormulaOptions& options) {
-    const Factors factors = total.finish(options);
+                                       Count count) {
+    const Factors factors = total.finish(slab.options);
     if constexpr (F::kWritesNorm) {
       if (slab.norm != nullptr) store<N>(slab.norm + column, factors.norm, count);
     }

@@ -54,18 +54,24 @@ struct Math {
   static GRADOPS_INLINE Value max(Value a, Value b) { return b > a ? b : a; }
   static GRADOPS_INLINE Value min(Value a, Value b) { return b < a ? b : a; }
   static GRADOPS_INLINE Value inverse(Value x) { return 1 / x; }
+  static GRADOPS_INLINE Value inverse_of_normal(Value x) { return 1 / x; }
 
   static GRADOPS_INLINE Value sqrt(Value x) {
     for (int i = 0; i < N; ++i) x[i] = std::sqrt(x[i]);
     return x;
   }
 
-  // x = k ln 2 + r, so exp(x) = 2ᵏ exp(r), with exp(r) from its series. Within 1 ulp.
   static GRADOPS_INLINE Value exp(Value x) {
-    constexpr A kZeroBelow = kDouble ? -746 : -104, kInfiniteAbove = kDouble ? 710 : 89;
+    constexpr A kInfiniteAbove = kDouble ? 710 : 89;
+    return exp_of_gap(min(x, splat(kInfiniteAbove)));
+  }
+
+  // x = k ln 2 + r, so exp(x) = 2ᵏ exp(r), with exp(r) from its series. Within 1 ulp.
+  static GRADOPS_INLINE Value exp_of_gap(Value x) {
+    constexpr A kZeroBelow = kDouble ? -746 : -104;
     // Vanishing results are zeroed afterwards: computing them would take slow microcode assists.
     const Mask vanishes = x < kZeroBelow;
-    x = vanishes ? splat(0) : min(x, splat(kInfiniteAbove));
+    x = vanishes ? splat(0) : x;
     const Value k = round(x * A(1.44269504088896340736));
     const Value r = x - k * kLn2High - k * kLn2Low;
     constexpr int kDegree = kDouble ? 13 : 7;

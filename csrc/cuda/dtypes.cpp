@@ -1,14 +1,22 @@
+// Each element type's kernels have a source file of their own, so that they build in parallel.
 #include "cuda/engines.h"
 
 namespace gradops::cuda {
 
 template <class T>
 void run_slices(const SliceView& view, Context& context);
+template <class T>
+void run_segments(const SegmentView& view, Context& context);
 
 void run(const SliceView& view, Context& context) {
   const bool widens = size_of(view.input_type) < size_of(view.result_type);
   with_dtype(widens ? view.input_type : view.result_type,
              [&](auto element) { run_slices<decltype(element)>(view, context); });
+}
+
+void run(const SegmentView& view, Context& context) {
+  with_dtype(view.values.input_type,
+             [&](auto element) { run_segments<decltype(element)>(view, context); });
 }
 
 }  // namespace gradops::cuda

@@ -1,0 +1,74 @@
+// Groups that cross tiles. Each tile publishes its part and, keeping its data on chip, waits for
+// the others'. The tiles of a long group don't wait: they are visited again once its total is
+// known. Everyone merges the same parts in the same order, so timing never changes a bit.
+#pragma once
+
+#include "cuda/segment_band.cuh"
+#include "cuda/segment_chunk.cuh"
+#include "cuda/slots.cuh"
+
+namespace gradops::cuda {
+
+// Every method is called by a whole warp.
+template <class F, int kHeads>
+class Exchange {
+  using State = HeadPartials<F, kHeads>;
+
+ public:
+  __device__ __forceinline__ Exchange(const SegmentPlan& plan, SegmentItem item, int lanes)
+      : plan_(plan), item_(item), lanes_(lanes) {}
+
+  __device__ __forceinline__ void publish(int tile, SlotKind kind, const State& state) const {
+    if (lane_index() >= lanes_) return;
+#pragma unroll
+    for (int h = 0; h < kHeads; ++h)
+      slots().publish(row(tile, kind), lane_index() + h * lanes_, state.of[h]);
+  }
+
+  __device__ __forceinline__ State await_total(TileSpan span) const {
+    const bool is_long = plan_.boundaries.is_long(span);
+    const SlotKind first_kind = is_long ? kTotal : kLeaving;
+    return gather_rows<2>(is_long ? 1 : span.last - span.first + 1, [&](int part) {
+      return row(span.first + part, part == 0 ? first_kind : kEntering);
+    });
+  }
+
+  // For a long group that enters this tile. Its parts are merged in two levels, or the last tile
+  // would take as long as all the others together.
+  __device__ __forceinline__ void total_up(TileSpan span) const {
+    constexpr int kBundleTiles = 64;
+    const int position = item_.tile - span.first, in_bundle = position % kBundleTiles;
+    const int levels = item_.tile == span.last ? 2 : in_bundle == kBundleTiles - 1 ? 1 : 0;
+#pragma unroll 1
+    for (int level = 0; level < levels; ++level) {
+      const State merged =
+          gather_rows<4>((level == 0 ? in_bundle : position / kBundleTiles) + 1, [&](int part) {
+            if (level == 1)
+              return row(min(span.first + (part + 1) * kBundleTiles - 1, span.last), kBundle);
+            const int tile = item_.tile - in_bundle + part;
+            return row(tile, tile == span.first ? kLeaving : kEntering);
+          });
+      publish(level == 0 ? item_.tile : span.first, level == 0 ? kBundle : kTotal, merged);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ Slots<F> slots() const { return {plan_.slots, lanes_ * kHeads}; }
+  __device__ __forceinline__ unsigned row(int tile, SlotKind kind) const {
+    return (item_.problem * plan_.boundaries.tiles + tile) * kSlotKinds + kind;
+  }
+
+  template <int kBatch, class RowOf>
+  __device__ __forceinline__ State gather_rows(int parts, RowOf row_of) const {
+    State total = State::empty();
+    gather<kBatch>(total.of, slots(), parts, row_of, lane_index() & (lanes_ - 1),
+                   Team::in_warp(lanes_), nullptr);
+    return total;
+  }
+
+  const SegmentPlan& plan_;
+  SegmentItem item_;
+  int lanes_;
+};
+
+}  // namespace gradops::cuda
