@@ -25,8 +25,8 @@ def test_short_rows(device, dtype, widths):
 
 
 def test_rows_around_powers_of_two(device, dtype):
-    # The CPU's last threshold is at 2^16.
-    for power in range(7, 22 if device.type == "cuda" else 17):
+    # The CPU's last threshold is at 2^18.
+    for power in range(7, 22 if device.type == "cuda" else 19):
         for width in (2**power - 1, 2**power, 2**power + 1):
             check_width(width, device, dtype)
 
@@ -53,12 +53,27 @@ def test_inner_dims_around_a_full_tile(device, dtype, inner):
 
 
 def test_long_slices_on_inner_dims(device, dtype):
-    shapes = [(2, 1000, 72), (1, 8193, 8), (1, 65_536, 2), (1, 65_537, 3)]
+    shapes = [(2, 1000, 72), (1, 8193, 8), (1, 65_536, 2), (1, 87_382, 3), (1, 1025, 1030)]
     if device.type == "cuda":
         shapes += [(2, n, inner) for n in (4097, 8191, 8192, 8193, 16_385) for inner in (5, 64, 67)]
         shapes += [(1, 70_001, 136), (3, 300_001, 8), (1, 2**20 + 1, 2)]
     for shape in shapes:
         check_shape(shape, 1, device, dtype)
+
+
+def test_short_runs_between_which_another_dim_lies(device, dtype):
+    """Slicing keeps the last two dims from merging, so each run along memory has 3 elements."""
+    check_dense(randn((700, 9, 5), device, dtype, mean=0.5)[:, :, :3], 0)
+
+
+def test_long_slices_without_clusters(cuda, dtype):
+    """The path of GPUs before Hopper."""
+    usual = ops._exchange_threshold("most_cluster_blocks", 1)
+    try:
+        for shape in [(5, 70_001), (2, 4096, 72), (2, 4097, 67)]:
+            check_shape(shape, 1, cuda, dtype)
+    finally:
+        ops._exchange_threshold("most_cluster_blocks", usual)
 
 
 def test_wide_inner_extents(device, dtype):

@@ -1,19 +1,26 @@
 """Rows placed against the edges of the segment engine's tiles."""
 
+import itertools
+
 import pytest
 import torch
 from helpers import check_segments, randn
 from patterns import powerlaw_lengths, segments, star_lengths, uniform_lengths
 
-PER_THREAD = 17
-TILE_ELEMENTS = 256 * PER_THREAD
 EXCHANGE_TILES = 64  # a row across more tiles than this is read twice
 
-all_heads = pytest.mark.parametrize("heads", [1, 2, 3, 5, 8, 32, 33, 70])
+all_heads = pytest.mark.parametrize("heads", [1, 2, 3, 5, 8, 9, 32, 33, 64, 70])
 
 
-def tile_entries(heads):
-    return TILE_ELEMENTS >> (min(heads, 32) - 1).bit_length()
+def tile_entries(heads, dtype=torch.float32):
+    """Of the CUDA engine, for contiguous values: 128 threads, each with a chunk of entries."""
+    words, rest = divmod(heads * dtype.itemsize, 4)
+    lanes = 1 << (max(words, 1) - 1).bit_length()
+    if dtype.itemsize < 8 and heads == 1:
+        return 128 * (31 if dtype.itemsize == 4 else 30)
+    if dtype.itemsize < 8 and not rest and words <= 32 and 32 // lanes * words % 4 == 0:
+        return 128 // lanes * (31 if dtype.itemsize == 4 else 15)
+    return (128 >> (min(heads, 32) - 1).bit_length()) * 15
 
 
 def check(lengths, heads, device, dtype=torch.float32, label="", index_dtype=torch.int64):
@@ -23,17 +30,18 @@ def check(lengths, heads, device, dtype=torch.float32, label="", index_dtype=tor
 
 @all_heads
 def test_rows_ending_around_tile_edges(device, dtype, heads):
-    tile = tile_entries(heads)
-    for shift in (-1, 0, 1):
-        ends = torch.tensor([0, 5, tile + shift, 2 * tile + shift, 2 * tile + 9, 5 * tile + shift])
-        check(ends.diff(), heads, device, dtype, f"shift={shift}")
+    tile = tile_entries(heads, dtype)
+    # A quarter of a tile is a warp's share.
+    for size, shift in itertools.product((tile, tile // 4), (-1, 0, 1)):
+        ends = torch.tensor([0, 5, size + shift, 2 * size + shift, 2 * size + 9, 5 * size + shift])
+        check(ends.diff(), heads, device, dtype, f"size={size} shift={shift}")
 
 
 @all_heads
 def test_short_overhangs(device, heads):
     """A row that begins `reach` entries before each edge, and one that ends as far after it."""
     tile = tile_entries(heads)
-    reaches = [r for r in (1, 2, 16, 17, 18, 31, 32, 33, 64, 65, 128, 129, 257) if r < tile // 2]
+    reaches = [r for r in (1, 2, 14, 15, 16, 30, 31, 32, 33, 64, 65, 128, 129, 257) if r < tile // 2]
     ends = [0]
     for i, reach in enumerate(reaches):
         first, second = (2 * i + 1) * tile, (2 * i + 2) * tile
@@ -43,13 +51,13 @@ def test_short_overhangs(device, heads):
 
 @all_heads
 def test_equal_rows_around_a_threads_share(device, heads):
-    for length in (1, 2, PER_THREAD - 1, PER_THREAD, PER_THREAD + 1, 32 * PER_THREAD):
+    for length in (1, 2, 14, 15, 16, 30, 31, 32, 32 * 31):
         check([length] * (2 * tile_entries(heads) // length + 2), heads, device, label=length)
 
 
 @all_heads
 def test_long_runs_of_empty_rows(device, heads):
-    tile, gap = tile_entries(heads), [0] * (3 * TILE_ELEMENTS)
+    tile, gap = tile_entries(heads), [0] * 12_000
     # Runs at the start, inside a tile, exactly on an edge, just past one, and at the end.
     lengths = [*gap, 3, *gap, tile - 3, *gap, tile + 1, *gap, 2, *gap]
     for index_dtype in (torch.int32, torch.int64):
@@ -59,21 +67,19 @@ def test_long_runs_of_empty_rows(device, heads):
 
 @all_heads
 def test_adjacent_very_long_rows(device, heads):
-    tile = tile_entries(heads)
-    limit = EXCHANGE_TILES * tile
-    if device.type == "cpu":
-        check([3, limit // 4 + 1, limit // 4, 0, 2], heads, device)
-        return
-    # Aligned rows across 63, 64 and 65 tiles, then unaligned ones, then some far longer.
-    lengths = [limit - tile, limit, limit + 1, limit - tile, limit - 1, limit, 0, 2]
-    lengths += [3 * limit + 5, 2 * limit, 1, limit + tile, 3 * tile]
     for dtype in (torch.bfloat16, torch.float32, torch.float64):
-        check(lengths, heads, device, dtype)
+        tile = tile_entries(heads, dtype)
+        limit = EXCHANGE_TILES * tile
+        # Aligned rows across 63, 64 and 65 tiles, then unaligned ones, then some far longer.
+        lengths = [limit - tile, limit, limit + 1, limit - tile, limit - 1, limit, 0, 2]
+        lengths += [3 * limit + 5, 2 * limit, 1, limit + tile, 3 * tile]
+        check(lengths if device.type == "cuda" else [3, limit + 1, limit, 0, 2], heads, device, dtype)
 
 
 @pytest.mark.parametrize("heads", [1, 3])
-def test_rows_around_the_chunk_of_a_thread(device, heads):
-    check([65_535, 65_536, 65_537, 0, 131_073, 1], heads, device)
+def test_rows_around_the_most_that_one_cpu_thread_takes(device, heads):
+    most = 2**18 // heads
+    check([most - 1, most, most + 1, 0, 2 * most + 1, 1], heads, device)
 
 
 def test_every_short_length_and_head_count(device, dtype):

@@ -25,10 +25,13 @@ struct Tiling {
   }
 
   template <class Visitor>
-  void for_each(IndexArray order, Visitor visit) const {
+  void for_each(IndexArray order, Visitor visit, bool backwards = false) const {
     parallel_for(count(), slabs * rows * columns, [&](int64_t begin, int64_t end) {
       Stager stager(view, order);
-      for (int64_t tile = begin; tile < end; ++tile) visit(tile, stager, stager.open(region(tile)));
+      for (int64_t step = 0; step < end - begin; ++step) {
+        const int64_t tile = backwards ? end - 1 - step : begin + step;
+        visit(tile, stager, stager.open(region(tile)));
+      }
     });
   }
 };
@@ -50,10 +53,12 @@ void run_in_parts(const Tiling& tiling, IndexArray order, const FormulaKernels& 
                     piece_of(tiling.view.inner, tiling.columns, group % strips).size);
     }
   });
-  tiling.for_each(order, [&](int64_t tile, Stager& stager, const Block& block) {
+  const auto map = [&](int64_t tile, Stager& stager, const Block& block) {
     kernels.map(block, first_set(tile));
     stager.commit();
-  });
+  };
+  // Backwards, to begin with what is still in the cache.
+  tiling.for_each(order, map, true);
 }
 
 }  // namespace

@@ -130,6 +130,10 @@ GRADOPS_INLINE void store(T* address, Vector<Acc<T>, N> x, int count) {
   for (int i = 0; i < count; ++i) address[i] = bit_cast<T>(static_cast<Raw<T>>(raw[i]));
 }
 
+// A page, where the hardware's prefetcher stops.
+template <class T>
+constexpr int64_t kAhead = 4096 / sizeof(T);
+
 // Both fetch into L2. Fetching the result's lines while the inputs are read overlaps the two
 // streams, as an elementwise loop does.
 GRADOPS_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }

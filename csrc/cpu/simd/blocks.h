@@ -72,7 +72,7 @@ class BlockKernels {
     for_each_vector<N>(block.columns, [&](int64_t column, auto count) {
       states[column / N] = restore(values + column, block.columns, count);
     });
-    Across<F, T>::map(Slab<T>::of(block, 0), block.rows, block.columns, states);
+    Across<F, T>::template map<false>(Slab<T>::of(block, 0), block.rows, block.columns, states);
   }
 
  private:

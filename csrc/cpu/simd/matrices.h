@@ -24,10 +24,12 @@ class MatrixVector {
 
   static void sum_across(const MatrixBlock& block) {
     const T* across = static_cast<const T*>(block.across);
+    const int64_t ahead = block.pitch * ceil_div(kAhead<T>, block.width);
     for (int64_t row = 0; row < block.height; ++row) {
       const T* line = static_cast<const T*>(block.matrix) + row * block.pitch;
       V even{}, odd{};
       for_each_vector<N>(block.width, [&](int64_t at, auto count) {
+        prefetch(line + at + ahead);
         even = std::exchange(
             odd, even + conjugate_times(load<N>(line + at, count), load<N>(across + at, count)));
       });
@@ -74,11 +76,14 @@ class MatrixVector {
         V sum{};
         for (int r = 0; r < kRows; ++r)
           sum += conjugate_times(load<N>(column + r * block.pitch, count), down[r]);
+        for (int r = 0; r < kRows; ++r) prefetch(column + (r + kRows) * block.pitch);
         A* sums = static_cast<A*>(block.sums) + at;
         store<N>(sums, load<N>(sums, count) + sum, count);
       }
       if (block.product != nullptr) {
         T* column = static_cast<T*>(block.product) + top * block.product_pitch + at;
+        for (int r = 0; r < kRows; ++r)
+          prefetch_for_writing(column + (r + kRows) * block.product_pitch);
         const V across = load<N>(static_cast<const T*>(block.across) + at, count);
         for (int r = 0; r < kRows; ++r)
           store<N>(column + r * block.product_pitch, conjugate_times(across, down[r]), count);

@@ -53,6 +53,11 @@ struct Steps {
     return {load<N>(a, count), F::kInputs == 2 ? load<N>(b, count) : V{}};
   }
 
+  static GRADOPS_INLINE void prefetch_inputs(const T* a, const T* b) {
+    prefetch(a);
+    if constexpr (F::kInputs == 2) prefetch(b);
+  }
+
   template <class Count>
   static GRADOPS_INLINE void write(T* result, Inputs x, Factors factors, Count count) {
     store<N>(result, F::map(x.a, x.b, factors), count);
@@ -115,6 +120,7 @@ struct Along : Steps<F, T> {
       state.sum += sweep(
           a, b, size, M::splat(0),
           [&](V so_far, Inputs x, int64_t at, auto count) {
+            Base::prefetch_inputs(a + at + kAhead<T>, b + at + kAhead<T>);
             if constexpr (kMapFollows) prefetch_for_writing(slab.result + done + at);
             return so_far + term(reference, x, count);
           },
@@ -188,14 +194,15 @@ struct Across : Steps<F, T> {
   template <bool kMapFollows>
   static void reduce(Slab<T> slab, int64_t rows, int64_t columns, State* states) {
     // Sums are grouped in three levels, to keep the rounding error of long slices small.
-    const int64_t band = rows_at_once(columns), piece = 32 * band;
+    const int64_t band = columns <= N ? 32 : 4, piece = 32 * band;
+    const int64_t ahead = larger(band, kAhead<T> / columns);
     State recent[kMostColumns / N];
     for (int64_t top = 0; top < rows; top += piece) {
       State* into = top == 0 ? states : recent;
       for (int64_t row = top; row < smaller(top + piece, rows); row += band) {
         for_each_vector<N>(columns, [&](int64_t column, auto count) {
           for (int64_t r = row; r < row + band; ++r) {
-            prefetch_inputs(slab, r + band, column);
+            prefetch_row(slab, r + ahead, column);
             if constexpr (kMapFollows)
               prefetch_for_writing(slab.result + r * slab.result_row + column);
           }
@@ -211,15 +218,20 @@ struct Across : Steps<F, T> {
     }
   }
 
+  template <bool kCached>
   static void map(Slab<T> slab, int64_t rows, int64_t columns, const State* totals) {
     Factors factors[kMostColumns / N];
     for_each_vector<N>(columns, [&](int64_t column, auto count) {
       factors[column / N] = finish(slab, totals[column / N], column, count);
     });
-    const int64_t band = rows_at_once(columns);
+    const int64_t band = columns <= N ? rows : 1, ahead = ceil_div(kAhead<T>, columns);
     for (int64_t row = 0; row < rows; row += band) {
       for_each_vector<N>(columns, [&](int64_t column, auto count) {
-        map_rows(slab, row, smaller(row + band, rows), column, count, factors[column / N]);
+        if constexpr (!kCached) {
+          prefetch_row(slab, row + ahead, column);
+          prefetch_for_writing(slab.result + (row + ahead) * slab.result_row + column);
+        }
+        map_rows(slab, row, row + band, column, count, factors[column / N]);
       });
     }
   }
@@ -227,15 +239,12 @@ struct Across : Steps<F, T> {
   static void run(Slab<T> slab, int64_t rows, int64_t columns) {
     State states[kMostColumns / N];
     reduce<true>(slab, rows, columns, states);
-    map(slab, rows, columns, states);
+    map<true>(slab, rows, columns, states);
   }
 
  private:
-  static GRADOPS_INLINE int64_t rows_at_once(int64_t columns) { return columns <= N ? 32 : 8; }
-
-  static GRADOPS_INLINE void prefetch_inputs(const Slab<T>& slab, int64_t row, int64_t column) {
-    prefetch(slab.a + row * slab.a_row + column);
-    if constexpr (F::kInputs == 2) prefetch(slab.b + row * slab.b_row + column);
+  static GRADOPS_INLINE void prefetch_row(const Slab<T>& slab, int64_t row, int64_t column) {
+    Base::prefetch_inputs(slab.a + row * slab.a_row + column, slab.b + row * slab.b_row + column);
   }
 
   template <class Count>
