@@ -4,6 +4,7 @@ import os
 import platform
 import shutil
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -51,7 +52,7 @@ def sources(*patterns: str) -> list[str]:
 def library() -> Extension:
     files = sources("csrc/ops/*.cpp", "csrc/cpu/*.cpp", SIMD_SOURCE)
     macros = ["GRADOPS_X86_KERNELS"] if IS_X86 else []
-    make = cpp_extension.CppExtension
+    make: Callable[..., Extension] = cpp_extension.CppExtension
     if reason := reason_against_cuda():
         print(f"torch_gradops: building for the CPU only, because {reason}")
     else:
@@ -60,18 +61,20 @@ def library() -> Extension:
         make = cpp_extension.CUDAExtension
         if not torch.cuda.is_available():
             os.environ.setdefault("TORCH_CUDA_ARCH_LIST", DEFAULT_ARCHITECTURES)
-    extension: Extension = make(
+    return make(
         "torch_gradops._C",
         files,
         depends=sources("csrc/**/*.h", "csrc/**/*.cuh"),
         include_dirs=[str(ROOT / "csrc")],
         define_macros=[(macro, None) for macro in macros],
-        extra_compile_args={"cxx": CXX_FLAGS + OPENMP_FLAGS, "nvcc": ["-O3", "-Xfatbin=-compress-all"]},
+        extra_compile_args={
+            "cxx": CXX_FLAGS + OPENMP_FLAGS,
+            "nvcc": ["-O3", "-Xfatbin=-compress-all"],
+        },
         extra_link_args=OPENMP_FLAGS,
         # The library uses no Python API at all, so one build serves every interpreter.
         py_limited_api=True,
     )
-    return extension
 
 
 class BuildLibrary(cpp_extension.BuildExtension):

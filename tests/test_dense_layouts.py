@@ -13,7 +13,11 @@ import torch_gradops as tg
 
 def assert_stock_formats(x, dim, grad):
     """No dim may have size 1, so that strides are unambiguous."""
-    for name, stock in (("softmax", F.softmax), ("log_softmax", F.log_softmax), ("normalize", F.normalize)):
+    for name, stock in (
+        ("softmax", F.softmax),
+        ("log_softmax", F.log_softmax),
+        ("normalize", F.normalize),
+    ):
         ours = forward_backward(partial(getattr(tg, name), dim=dim), x, grad)
         theirs = forward_backward(partial(stock, dim=dim), x, grad)
         assert [t.stride() for t in ours] == [t.stride() for t in theirs], name

@@ -41,7 +41,9 @@ def test_rows_ending_around_tile_edges(device, dtype, heads):
 def test_short_overhangs(device, heads):
     """A row that begins `reach` entries before each edge, and one that ends as far after it."""
     tile = tile_entries(heads)
-    reaches = [r for r in (1, 2, 14, 15, 16, 30, 31, 32, 33, 64, 65, 128, 129, 257) if r < tile // 2]
+    reaches = [
+        r for r in (1, 2, 14, 15, 16, 30, 31, 32, 33, 64, 65, 128, 129, 257) if r < tile // 2
+    ]
     ends = [0]
     for i, reach in enumerate(reaches):
         first, second = (2 * i + 1) * tile, (2 * i + 2) * tile
@@ -73,7 +75,9 @@ def test_adjacent_very_long_rows(device, heads):
         # Aligned rows across 63, 64 and 65 tiles, then unaligned ones, then some far longer.
         lengths = [limit - tile, limit, limit + 1, limit - tile, limit - 1, limit, 0, 2]
         lengths += [3 * limit + 5, 2 * limit, 1, limit + tile, 3 * tile]
-        check(lengths if device.type == "cuda" else [3, limit + 1, limit, 0, 2], heads, device, dtype)
+        check(
+            lengths if device.type == "cuda" else [3, limit + 1, limit, 0, 2], heads, device, dtype
+        )
 
 
 @pytest.mark.parametrize("heads", [1, 3])
