@@ -40,8 +40,7 @@ class BlockKernels {
     if (block.columns == 1) {
       states[0] = Along<F, T>::template reduce<false>(Slab<T>::of(block, 0), block.rows);
     } else {
-      Across<F, T>::template reduce<false>(Slab<T>::of(block, 0), block.rows, block.columns,
-                                           states);
+      Across<F, T>::reduce(Slab<T>::of(block, 0), block.rows, block.columns, states);
     }
     for_each_vector<N>(block.columns, [&](int64_t column, auto count) {
       save(states[column / N], static_cast<A*>(partials) + column, block.columns, count);

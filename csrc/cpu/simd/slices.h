@@ -191,7 +191,6 @@ struct Across : Steps<F, T> {
   }
 
   // `states` has one for each vector of columns.
-  template <bool kMapFollows>
   static void reduce(Slab<T> slab, int64_t rows, int64_t columns, State* states) {
     // Sums are grouped in three levels, to keep the rounding error of long slices small.
     const int64_t band = columns <= N ? 32 : 4, piece = 32 * band;
@@ -201,11 +200,7 @@ struct Across : Steps<F, T> {
       State* into = top == 0 ? states : recent;
       for (int64_t row = top; row < smaller(top + piece, rows); row += band) {
         for_each_vector<N>(columns, [&](int64_t column, auto count) {
-          for (int64_t r = row; r < row + band; ++r) {
-            prefetch_row(slab, r + ahead, column);
-            if constexpr (kMapFollows)
-              prefetch_for_writing(slab.result + r * slab.result_row + column);
-          }
+          for (int64_t r = row; r < row + band; ++r) prefetch_row(slab, r + ahead, column);
           const State state = reduce_rows(slab, row, smaller(row + band, rows), column, count);
           if (row == top) {
             into[column / N] = state;
@@ -227,10 +222,8 @@ struct Across : Steps<F, T> {
     const int64_t band = columns <= N ? rows : 1, ahead = ceil_div(kAhead<T>, columns);
     for (int64_t row = 0; row < rows; row += band) {
       for_each_vector<N>(columns, [&](int64_t column, auto count) {
-        if constexpr (!kCached) {
-          prefetch_row(slab, row + ahead, column);
-          prefetch_for_writing(slab.result + (row + ahead) * slab.result_row + column);
-        }
+        if constexpr (!kCached) prefetch_row(slab, row + ahead, column);
+        prefetch_for_writing(slab.result + (row + ahead) * slab.result_row + column);
         map_rows(slab, row, row + band, column, count, factors[column / N]);
       });
     }
@@ -238,7 +231,7 @@ struct Across : Steps<F, T> {
 
   static void run(Slab<T> slab, int64_t rows, int64_t columns) {
     State states[kMostColumns / N];
-    reduce<true>(slab, rows, columns, states);
+    reduce(slab, rows, columns, states);
     map<true>(slab, rows, columns, states);
   }
 
