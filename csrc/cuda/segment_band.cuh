@@ -9,7 +9,8 @@ namespace gradops::cuda {
 
 struct SegmentItem {
   unsigned problem;
-  int tile;
+  int tile;  // negative: there is no more work
+  bool revisit;
 };
 
 // The usual case, kept lean because the kernel is short of instruction slots: one problem, and
