@@ -4,8 +4,10 @@ import itertools
 
 import pytest
 import torch
-from helpers import check_segments, randn
+from helpers import check_segments, ops, randn
 from patterns import powerlaw_lengths, segments, star_lengths, uniform_lengths
+
+import torch_gradops as tg
 
 EXCHANGE_TILES = 64  # a row across more tiles than this is read twice
 
@@ -84,6 +86,18 @@ def test_adjacent_very_long_rows(device, heads):
 def test_rows_around_the_most_that_one_cpu_thread_takes(device, heads):
     most = 2**18 // heads
     check([most - 1, most, most + 1, 0, 2 * most + 1, 1], heads, device)
+
+
+@pytest.mark.parametrize("heads", [1, 8, 33])
+def test_tiles_that_give_up_waiting_give_the_same_bits(cuda, heads):
+    ptr, index = segments(uniform_lengths(2**12, 300), cuda)
+    src = randn((len(index), heads), cuda)
+    expected = tg.segment_softmax(src, ptr=ptr)
+    usual = ops._exchange_threshold("most_polls", 0)
+    try:
+        assert torch.equal(tg.segment_softmax(src, ptr=ptr), expected)
+    finally:
+        ops._exchange_threshold("most_polls", usual)
 
 
 def test_every_short_length_and_head_count(device, dtype):

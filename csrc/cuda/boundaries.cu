@@ -6,6 +6,7 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kPerThread = 4;  // groups
+constexpr int kWindowWords = 256;
 constexpr int kKeysPerThread = 8, kKeysPerBlock = kThreads * kKeysPerThread;
 
 struct OffsetPlan {
@@ -39,9 +40,45 @@ __device__ __forceinline__ void record_crossings(const Boundaries& boundaries, T
   }
 }
 
-// A thread takes consecutive groups, so that their start bits usually go out together.
+// The warp's `entries` ascend. It builds their words in shared memory, because global atomics would
+// set the pace; only the words that it may share with another warp need those.
+__device__ __forceinline__ void set_start_bits(uint32_t* words,
+                                               const int64_t (&entries)[kPerThread]) {
+  const int lane = threadIdx.x % kWarp;
+  const int64_t first_word = __shfl_sync(kFullWarp, entries[0], 0) >> 5;
+  const int64_t last =
+      (__shfl_sync(kFullWarp, entries[kPerThread - 1], kWarp - 1) >> 5) - first_word;
+  if (last >= kWindowWords) {
+#pragma unroll
+    for (const int64_t entry : entries) atomicOr(words + (entry >> 5), 1U << (entry & 31));
+    return;
+  }
+  uint32_t* window = shared_memory<uint32_t>() + threadIdx.x / kWarp * kWindowWords;
+  const int count = static_cast<int>(last) + 1;
+  for (int i = lane; i < count; i += kWarp) window[i] = 0;
+  __syncwarp();
+  uint32_t bits = 0;
+#pragma unroll
+  for (int k = 0; k < kPerThread; ++k) {
+    const auto at = [&](int i) { return static_cast<int>(entries[i] - first_word * 32); };
+    bits |= 1U << (at(k) & 31);
+    if (k + 1 < kPerThread && at(k + 1) >> 5 == at(k) >> 5) continue;
+    atomicOr(window + (at(k) >> 5), bits);
+    bits = 0;
+  }
+  __syncwarp();
+  for (int i = lane; i < count; i += kWarp) {
+    if (i == 0 || i == count - 1) {
+      atomicOr(words + first_word + i, window[i]);
+    } else {
+      words[first_word + i] = window[i];
+    }
+  }
+}
+
 template <class Index>
 __global__ void __launch_bounds__(kThreads) mark_offsets_kernel(const OffsetPlan plan) {
+  let_next_kernel_start();
   const Boundaries& boundaries = plan.boundaries;
   const int64_t groups = plan.groups.groups;
   int64_t thread = smaller(int64_t{blockIdx.x} * kThreads + threadIdx.x, plan.threads), base = 0;
@@ -66,22 +103,13 @@ __global__ void __launch_bounds__(kThreads) mark_offsets_kernel(const OffsetPlan
 #pragma unroll
   for (int k = 0; k < kPerThread; ++k) valid &= bounds[k] <= bounds[k + 1];
   GRADOPS_DEVICE_ASSERT(valid, "offsets must rise from 0 to the number of entries");
+  if (__any_sync(kFullWarp, !valid)) return;
 
   const int64_t first = base + bounds[0], end = base + bounds[kPerThread];
-  uint32_t* words = boundaries.starts + (first >> 5);
-  if (bounds[kPerThread - 1] - bounds[0] <= 32) {
-    uint64_t bits = 0;
+  int64_t starts[kPerThread];
 #pragma unroll
-    for (int k = 0; k < kPerThread; ++k)
-      bits |= uint64_t{1} << static_cast<int>((first & 31) + (bounds[k] - bounds[0]));
-    atomicOr(words, static_cast<uint32_t>(bits));
-    if (bits >> 32 != 0) atomicOr(words + 1, static_cast<uint32_t>(bits >> 32));
-  } else {
-#pragma unroll
-    for (int k = 0; k < kPerThread; ++k) {
-      atomicOr(boundaries.starts + ((base + bounds[k]) >> 5), 1U << ((base + bounds[k]) & 31));
-    }
-  }
+  for (int k = 0; k < kPerThread; ++k) starts[k] = real ? base + bounds[k] : end;
+  set_start_bits(boundaries.starts, starts);
 
   const auto tile_of = [&](int64_t entry) {
     return static_cast<int>(__umul64hi(entry, plan.tile_magic));
@@ -170,6 +198,7 @@ __device__ __forceinline__ void mark_keys(const KeyPlan& plan, int64_t first) {
 template <class Index>
 __global__ void __launch_bounds__(kThreads, 5)
     mark_keys_kernel(const __grid_constant__ KeyPlan plan) {
+  let_next_kernel_start();
   if (blockIdx.x < plan.crossing_blocks)
     return find_crossing(plan, blockIdx.x * kThreads + threadIdx.x);
   const int64_t first = int64_t{blockIdx.x - plan.crossing_blocks} * kKeysPerBlock;
@@ -193,10 +222,12 @@ void mark_boundaries(const SegmentView& view, const Boundaries& boundaries, Cont
   }
   const int64_t batch_threads = groups.groups / kPerThread + 1,
                 threads = groups.batches * batch_threads;
-  launch(groups.offsets.wide ? mark_offsets_kernel<int64_t> : mark_offsets_kernel<int32_t>,
-         {ceil_div(threads, kThreads), kThreads}, context,
-         OffsetPlan{groups, boundaries, boundaries.entries / groups.batches, batch_threads, threads,
-                    UINT64_MAX / boundaries.tile_entries + 1});
+  launch(
+      groups.offsets.wide ? mark_offsets_kernel<int64_t> : mark_offsets_kernel<int32_t>,
+      {ceil_div(threads, kThreads), kThreads, kThreads / kWarp * kWindowWords * sizeof(uint32_t)},
+      context,
+      OffsetPlan{groups, boundaries, boundaries.entries / groups.batches, batch_threads, threads,
+                 UINT64_MAX / boundaries.tile_entries + 1});
 }
 
 }  // namespace gradops::cuda

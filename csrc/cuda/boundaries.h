@@ -20,7 +20,8 @@ struct Boundaries {
   uint32_t* starts;
   // [tiles + 1]: the group that runs from tile t - 1 into tile t.
   TileSpan* crossings;
-  // [2 * tiles]: the tiles of long groups, in any order. One between two such groups is in twice.
+  // [3 * tiles]: the tiles of long groups, in any order, and later those that gave up waiting. One
+  // between two long groups is in twice.
   int* revisits;
   unsigned* revisit_count;
 

@@ -40,8 +40,8 @@ struct Grid {
   int64_t blocks;
   int threads;
   size_t shared_bytes = 0;
-  // Blocks wait for each other, so only as many start as the device can hold at once.
-  bool cooperative = false;
+  // May start before the kernel ahead of it ends; it must call wait_for_previous_kernel.
+  bool overlaps = false;
 };
 
 inline void allow_shared_memory(const void* function, const Grid& grid) {
@@ -52,14 +52,19 @@ inline void allow_shared_memory(const void* function, const Grid& grid) {
   check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, kRaisedLimit));
 }
 
+// An older build runs on Hopper too, but without the instructions for clusters and overlap.
+inline bool built_for_hopper(const void* function) {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, function));
+  return attributes.ptxVersion >= 90;
+}
+
 // False, with nothing queued, if this device or this build can't run clusters of that size.
 template <class Plan>
 bool launch_in_clusters(void (*kernel)(Plan), Grid grid, int cluster_blocks, Context& context,
                         Plan plan) {
   const auto* function = reinterpret_cast<const void*>(kernel);
-  cudaFuncAttributes attributes;
-  check(cudaFuncGetAttributes(&attributes, function));
-  if (attributes.ptxVersion < 90) return false;
+  if (!built_for_hopper(function)) return false;
   allow_shared_memory(function, grid);
   check(cudaFuncSetAttribute(function, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
   cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
@@ -80,20 +85,24 @@ void launch(void (*kernel)(Plan), Grid grid, Context& context, Plan plan) {
   const auto* function = reinterpret_cast<const void*>(kernel);
   void* arguments[] = {&plan};
   allow_shared_memory(function, grid);
-  if (!grid.cooperative) {
-    check(cudaLaunchKernel(function, grid.blocks, grid.threads, arguments, grid.shared_bytes,
-                           context.stream));
-    return;
-  }
-  int per_multiprocessor = 1;
-  if (grid.blocks > context.multiprocessors) {
-    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_multiprocessor, function, grid.threads,
-                                                        grid.shared_bytes));
-  }
-  const int64_t blocks =
-      smaller(grid.blocks, int64_t{per_multiprocessor} * context.multiprocessors);
-  check(cudaLaunchCooperativeKernel(function, blocks, grid.threads, arguments, grid.shared_bytes,
-                                    context.stream));
+  cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const unsigned attributes =
+      grid.overlaps && tuning.overlap_kernels != 0 && built_for_hopper(function) ? 1 : 0;
+  const cudaLaunchConfig_t config{dim3(grid.blocks), dim3(grid.threads), grid.shared_bytes,
+                                  context.stream,    &overlap,           attributes};
+  check(cudaLaunchKernelExC(&config, function, arguments));
+}
+
+__device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+__device__ __forceinline__ void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }
 
 template <class T>
@@ -118,15 +127,17 @@ __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
-// Closes a batch of copies, and waits for the batches before it.
-__device__ __forceinline__ void wait_for_all_but_latest_copies() {
-  asm volatile("cp.async.commit_group; cp.async.wait_group 1;" ::: "memory");
-}
-
 // Clusters came with Hopper; launch_in_clusters refuses a kernel built for anything older.
 __device__ __forceinline__ void cluster_arrive() {
 #if __CUDA_ARCH__ >= 900
+#if CUDART_VERSION >= 12080
+  // The plain barrier also fences global memory, and so waits its turn behind every load in flight.
+  asm volatile(
+      "fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed;" ::
+          : "memory");
+#else
   asm volatile("barrier.cluster.arrive;" ::: "memory");
+#endif
 #endif
 }
 __device__ __forceinline__ void cluster_wait() {
@@ -140,6 +151,12 @@ __device__ __forceinline__ const T* in_cluster_block(const T* shared, [[maybe_un
   asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
 #endif
   return shared;
+}
+
+__device__ __forceinline__ uint32_t load_half_word(const void* global) {
+  uint32_t word;
+  asm volatile("ld.global.u16 %0, [%1];" : "=r"(word) : "l"(global));
+  return word;
 }
 
 // The compiler splits a plain store up when a branch beside it stores the same elements singly.

@@ -172,7 +172,9 @@ class TilePlanner {
       return set_slab(run, length);
     }
     const bool fits = length * view_.inner <= budget;
-    set_slab(fits ? view_.inner : width_within(power_of_two_below(budget / length)), length);
+    // Powers of two keep every thread busy, which is worth a larger tile.
+    set_slab(fits ? view_.inner : width_within(power_of_two_below(budget * 3 / 2 / length)),
+             length);
   }
 
   // How many axes of `operand`'s tile form one contiguous run.
@@ -276,7 +278,7 @@ class TilePlanner {
           take(int64_t{kTileThreads} * lanes_, size_of(accumulation_type(view_.input_type)));
     }
     if (plan_.split.pass == Pass::kCluster) {
-      plan_.mailbox_at = take(int64_t{2} * plan_.team_stride * lanes_,
+      plan_.mailbox_at = take(int64_t{4} * plan_.team_stride * lanes_,
                               size_of(accumulation_type(view_.input_type)));
     }
     plan_.shared_bytes = used;
@@ -308,16 +310,20 @@ RowPlan plan_rows(const SliceView& view, int most_cluster_blocks) {
 
   const bool splits = packs > tuning.row_most_threads * held;
   plan.part_packs = static_cast<int>(smaller(packs, INT32_MAX));
+  int64_t rounds = 1;
   if (splits) {
-    const int64_t in_full_cluster = round_up(ceil_div(packs, most_cluster_blocks), kWarp);
-    const bool on_chip = in_full_cluster <= kMostRowThreads * held;
-    const int64_t most = on_chip ? larger(in_full_cluster, tuning.row_cluster_threads * held)
-                                 : tuning.row_two_pass_threads * held;
-    plan.part_packs = static_cast<int>(even_piece(packs, most, kWarp));
+    // Powers of two fill a multiprocessor best.
+    const int64_t in_full_cluster = power_of_two_above(ceil_div(packs, most_cluster_blocks * held));
+    const bool on_chip = most_cluster_blocks > 1 &&
+                         in_full_cluster <= int64_t{kMostRowThreads} * tuning.row_most_rounds;
+    const int64_t most =
+        on_chip ? larger(in_full_cluster, tuning.row_cluster_threads) : tuning.row_two_pass_threads;
+    plan.part_packs = static_cast<int>(even_piece(packs, most * held, kWarp));
     plan.split.parts = static_cast<int>(ceil_div(packs, plan.part_packs));
     plan.split.pass = on_chip ? Pass::kCluster : Pass::kReduce;
+    rounds = ceil_div(plan.part_packs, tuning.row_round_threads * held);
   }
-  const int64_t threads = ceil_div(plan.part_packs, held);
+  const int64_t threads = ceil_div(plan.part_packs, held * rounds);
   if (splits || threads > kWarp) {
     plan.block_threads = plan.team_size = static_cast<int>(round_up(threads, kWarp));
     return plan;

@@ -8,7 +8,7 @@ namespace gradops::cuda {
 // One thread's share of one input: packs `first`, `first + step`, ... of the row's aligned body.
 template <class T, int N, int kPacks>
 struct RowShare {
-  Pack<T, N> packs[kPacks];
+  Pack<T, N> packs[kPacks] = {};
 
   __device__ __forceinline__ void load(const T* body, int64_t stride, bool aligned, int first,
                                        int step, int count) {
@@ -28,7 +28,7 @@ struct RowShare {
 #pragma unroll
       for (int k = 0; k < kPacks; ++k) {
         if (first + k * step >= count) continue;
-        const T* address = body + (first + k * step) * N * stride;
+        const T* address = pinned(body + (first + k * step) * N * stride);
 #pragma unroll
         for (int i = 0; i < N; ++i, address += stride) packs[k].set(i, *address);
       }
@@ -36,107 +36,132 @@ struct RowShare {
   }
 };
 
-template <class F, class In, class Out, int kPacks, bool kSplit>
-__device__ __forceinline__ void process_row(const RowPlan& plan, const Team& team, int64_t row,
-                                            int part) {
+// Out of line, because it is long and rarely needed.
+inline __device__ __noinline__ int64_t batched_row_start(const SliceView& view,
+                                                         const Operand& operand, int64_t row) {
+  return row % view.outer * operand.outer + view.batch_offset(operand, row / view.outer);
+}
+
+// A piece of a row that a team holds in registers: at most `most_packs` from `first_pack` on. The
+// piece at 0 also takes the loose elements before and after the row's aligned body.
+template <class F, class In, class Out, int kPacks>
+class HeldRow {
   using V = typename F::Value;
-  constexpr int N = kPackSize<In, Out>;
-  constexpr bool kRagged = kPacks > 1;
-  const SliceView& view = plan.view;
-  const bool real = row < plan.rows;
-  if (!real) row = 0;
+  static constexpr int N = kPackSize<In, Out>;
 
-  const auto start_of = [&](const Operand& operand) {
-    if (view.batch_dims == 0) return row * operand.outer;
-    return row % view.outer * operand.outer + view.batch_offset(operand, row / view.outer);
-  };
-  const In* a = static_cast<const In*>(view.a.data) + start_of(view.a);
-  const In* b = static_cast<const In*>(view.b.data) + (F::kInputs == 2 ? start_of(view.b) : 0);
-  Out* result = static_cast<Out*>(view.result.data) + start_of(view.result);
+ public:
+  __device__ __forceinline__ HeldRow(const RowPlan& plan, const Team& team, int64_t row,
+                                     int64_t first_pack, int most_packs)
+      : view_(plan.view), team_(team), row_(row) {
+    const In* a = start_of<const In>(view_.a);
+    const In* b = F::kInputs == 2 ? start_of<const In>(view_.b) : a;
+    Out* result = start_of<Out>(view_.result);
+    if constexpr (F::kReference == Reference::kNorm)
+      norm_ = load_norm<In>(view_, offset_of(view_.norm));
+    const bool ragged = kPacks > 1 && plan.ragged;
+    const int lead = ragged ? -phase_of<N>(result) & (N - 1) : 0;
+    const int64_t body_packs = (view_.length - lead) / static_cast<uint64_t>(N);
+    count_ = larger(smaller(body_packs - first_pack, most_packs), 0);
+    // Keeps even an empty piece's addresses inside the row.
+    const int64_t begin = count_ > 0 ? lead + first_pack * N : 0;
+    result_ = result + begin;
+    xs_.load(a + begin * view_.a.along, view_.a.along, plan.a_aligned, team.rank, team.size,
+             count_);
+    if constexpr (F::kInputs == 2)
+      ys_.load(b + begin * view_.b.along, view_.b.along, plan.b_aligned, team.rank, team.size,
+               count_);
 
-  const int lead = kRagged && plan.ragged ? -phase_of<N>(result) & (N - 1) : 0;
-  const int64_t body_packs = (view.length - lead) / static_cast<uint64_t>(N);
-  const int64_t first_pack = kSplit ? int64_t{part} * plan.part_packs : 0;
-  const int count = real ? smaller(body_packs - first_pack, plan.part_packs) : 0;
-  // Keeps even an empty part's addresses inside the row.
-  const int64_t begin = count > 0 ? lead + first_pack * N : 0;
-
-  V norm{};
-  if constexpr (F::kReference == Reference::kNorm) norm = load_norm<In>(view, start_of(view.norm));
-  RowShare<In, N, kPacks> xs, ys;
-  xs.load(a + begin * view.a.along, view.a.along, plan.a_aligned, team.rank, team.size, count);
-  if constexpr (F::kInputs == 2) {
-    ys.load(b + begin * view.b.along, view.b.along, plan.b_aligned, team.rank, team.size, count);
-  }
-
-  // The loose elements before and after the body go to the first threads of part 0.
-  const int64_t loose_at[2] = {team.rank, lead + body_packs * N + team.rank};
-  const bool takes_loose = kRagged && plan.ragged && real && part == 0;
-  const bool has_loose[2] = {takes_loose && team.rank < lead,
-                             takes_loose && loose_at[1] < view.length};
-  In loose_a[2] = {}, loose_b[2] = {};
+    is_first_ = first_pack == 0 && most_packs > 0;
+    if (!ragged || !is_first_) return;
+    lead_ = lead;
+    tail_ = (view_.length - lead) & (N - 1);
 #pragma unroll
-  for (int e = 0; e < 2; ++e) {
-    if (!has_loose[e]) continue;
-    loose_a[e] = a[loose_at[e] * view.a.along];
-    if constexpr (F::kInputs == 2) loose_b[e] = b[loose_at[e] * view.b.along];
+    for (int end = 0; end < 2; ++end) {
+      if (!has_loose(end)) continue;
+      loose_a_[end] = a[loose_at(end) * view_.a.along];
+      if constexpr (F::kInputs == 2) loose_b_[end] = b[loose_at(end) * view_.b.along];
+    }
   }
 
-  Partial<F> partial[1] = {Partial<F>::empty()};
-  if constexpr (F::kReference == Reference::kNorm) {
-    partial[0].reference = F::reference_of(norm, view.options);
+  __device__ __forceinline__ Partial<F> empty() const {
+    if constexpr (F::kReference == Reference::kNorm)
+      return Partial<F>::empty(F::reference_of(norm_, view_.options));
+    return Partial<F>::empty();
   }
-  const auto second = [&](int k, int i) { return F::kInputs == 2 ? ys.packs[k].get(i) : V{}; };
-  const auto for_each_held = [&](auto visit) {
+
+  __device__ __forceinline__ Partial<F> reduce() {
+    Partial<F> partial = empty();
+    if constexpr (Partial<F>::kTracksPeak) for_each([&](V x, V y) { partial.preview(x, y); });
+    for_each([&](V x, V y) { partial.add(x, y); });
+    return partial;
+  }
+
+  __device__ __forceinline__ void map(const typename F::Factors& factors) const {
 #pragma unroll
     for (int k = 0; k < kPacks; ++k) {
-      if (team.rank + k * team.size < count) {
+      const int pack = team_.rank + k * team_.size;
+      if (pack >= count_) continue;
+      V mapped[N];
 #pragma unroll
-        for (int i = 0; i < N; ++i) visit(xs.packs[k].get(i), second(k, i));
-      }
-      xs.packs[k].repack();
-      if constexpr (F::kInputs == 2) ys.packs[k].repack();
+      for (int i = 0; i < N; ++i) mapped[i] = F::map(xs_.packs[k].get(i), second(k, i), factors);
+      store_pack(result_ + pack * N, Pack<Out, N>::from(mapped));
     }
 #pragma unroll
-    for (int e = 0; e < 2; ++e) {
-      if (has_loose[e]) visit(widen(loose_a[e]), widen(loose_b[e]));
+    for (int end = 0; end < 2; ++end) {
+      if (!has_loose(end)) continue;
+      narrow(F::map(widen(loose_a_[end]), widen(loose_b_[end]), factors),
+             result_[loose_at(end) - lead_]);
     }
-  };
-  V* scratch = shared_memory<V>();
-  if (!kSplit || plan.split.pass != Pass::kMap) {
-    if constexpr (Partial<F>::kTracksPeak)
-      for_each_held([&](V x, V y) { partial[0].preview(x, y); });
-    for_each_held([&](V x, V y) { partial[0].add(x, y); });
-  }
-  if constexpr (kSplit) {
-    auto* mailbox = reinterpret_cast<Partial<F>*>(scratch + blockDim.x);
-    if (!complete(partial, plan.split, row, part, team, scratch, mailbox)) return;
-  } else {
-    team_merge(partial, team, scratch);
+    if constexpr (F::kWritesNorm) {
+      if (is_first_ && team_.rank == 0) *start_of<V>(view_.norm) = factors.norm;
+    }
   }
 
-  const auto factors = partial[0].finish(view.options);
-#pragma unroll
-  for (int k = 0; k < kPacks; ++k) {
-    const int pack = team.rank + k * team.size;
-    if (pack >= count) continue;
-    V mapped[N];
-#pragma unroll
-    for (int i = 0; i < N; ++i) mapped[i] = F::map(xs.packs[k].get(i), second(k, i), factors);
-    store_pack(result + begin + pack * N, Pack<Out, N>::from(mapped));
+ private:
+  __device__ __forceinline__ int64_t offset_of(const Operand& operand) const {
+    return view_.batch_dims == 0 ? row_ * operand.outer : batched_row_start(view_, operand, row_);
   }
-#pragma unroll
-  for (int e = 0; e < 2; ++e) {
-    if (!has_loose[e]) continue;
-    narrow(F::map(widen(loose_a[e]), widen(loose_b[e]), factors), result[loose_at[e]]);
+  template <class T>
+  __device__ __forceinline__ T* start_of(const Operand& operand) const {
+    return static_cast<T*>(operand.data) + offset_of(operand);
   }
-  if constexpr (F::kWritesNorm) {
-    if (real && part == 0 && team.rank == 0) {
-      static_cast<V*>(view.norm.data)[start_of(view.norm)] = factors.norm;
+  __device__ __forceinline__ bool has_loose(int end) const {
+    return team_.rank < (end == 0 ? lead_ : tail_);
+  }
+  __device__ __forceinline__ int64_t loose_at(int end) const {
+    return end == 0 ? team_.rank : view_.length - 1 - team_.rank;
+  }
+  __device__ __forceinline__ V second(int k, int i) const {
+    return F::kInputs == 2 ? ys_.packs[k].get(i) : V{};
+  }
+
+  template <class Visitor>
+  __device__ __forceinline__ void for_each(Visitor visit) {
+#pragma unroll
+    for (int k = 0; k < kPacks; ++k) {
+      if (team_.rank + k * team_.size < count_) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) visit(xs_.packs[k].get(i), second(k, i));
+      }
+      xs_.packs[k].repack();
+      if constexpr (F::kInputs == 2) ys_.packs[k].repack();
+    }
+#pragma unroll
+    for (int end = 0; end < 2; ++end) {
+      if (has_loose(end)) visit(widen(loose_a_[end]), widen(loose_b_[end]));
     }
   }
-  if constexpr (kSplit) leave(plan.split);
-}
+
+  const SliceView& view_;
+  const Team& team_;
+  int64_t row_;
+  Out* result_;
+  int count_, lead_ = 0, tail_ = 0;
+  bool is_first_;
+  V norm_{};
+  RowShare<In, N, kPacks> xs_, ys_;
+  In loose_a_[2] = {}, loose_b_[2] = {};
+};
 
 template <class F, class In, class Out, int kPacks>
 __global__ void __launch_bounds__(kMostRowThreads)
@@ -147,15 +172,52 @@ __global__ void __launch_bounds__(kMostRowThreads)
     team = Team::of(plan.team_size, 1);
     row = (row * blockDim.x + threadIdx.x) >> (__ffs(plan.team_size) - 1);
   }
-  process_row<F, In, Out, kPacks, false>(plan, team, row, 0);
+  // A team past the last row holds nothing, but its warp's shuffles need it.
+  const bool real = row < plan.rows;
+  HeldRow<F, In, Out, kPacks> held(plan, team, real ? row : 0, 0, real ? plan.part_packs : 0);
+  Partial<F> partial[1] = {held.reduce()};
+  team_merge(partial, team, shared_memory<typename F::Value>());
+  held.map(partial[0].finish(plan.view.options));
 }
 
+// A block's part of the row may be several rounds long. One stays in registers from the reduce to
+// the map; the others are read again, from L2.
 template <class F, class In, class Out>
 __global__ void __launch_bounds__(kMostRowThreads)
     split_rows_kernel(const __grid_constant__ RowPlan plan) {
-  const unsigned item = item_of_block(plan.split), parts = plan.split.parts;
-  process_row<F, In, Out, kHeldPacks / F::kInputs, true>(plan, Team::whole_block(), item / parts,
-                                                         item % parts);
+  constexpr int kPacks = kHeldPacks / F::kInputs;
+  const Team team = Team::whole_block();
+  const int round_packs = kPacks * team.size;
+  const auto row_and_part = [&] {
+    unsigned item = item_of_block(plan.split);
+    forget(item);
+    return uint2{item / plan.split.parts, item % plan.split.parts};
+  };
+  const auto hold = [&](int done) {
+    const uint2 place = row_and_part();
+    return HeldRow<F, In, Out, kPacks>(plan, team, place.x,
+                                       int64_t{place.y} * plan.part_packs + done,
+                                       min(plan.part_packs - done, round_packs));
+  };
+
+  const bool reduces = plan.split.pass != Pass::kMap;
+  Partial<F> others = Partial<F>::empty();
+#pragma unroll 1
+  for (int done = round_packs; reduces && done < plan.part_packs; done += round_packs)
+    others.merge(hold(done).reduce());
+  auto held = hold(0);
+  Partial<F> partial[1] = {reduces ? held.reduce() : held.empty()};
+  partial[0].merge(others);
+  auto* scratch = shared_memory<typename F::Value>();
+  const uint2 place = row_and_part();
+  if (!complete(partial, plan.split, place.x, place.y, team, scratch,
+                reinterpret_cast<Partial<F>*>(scratch + blockDim.x)))
+    return;
+  const auto factors = partial[0].finish(plan.view.options);
+  held.map(factors);
+#pragma unroll 1
+  for (int done = round_packs; done < plan.part_packs; done += round_packs) hold(done).map(factors);
+  leave(plan.split);
 }
 
 template <class F, class In, class Out>
@@ -164,7 +226,7 @@ void run_rows(const SliceView& view, Context& context) {
   const RowPlan plan = plan_rows(view, context.most_cluster_blocks());
   const int threads = plan.block_threads;
   const Grid grid{ceil_div(plan.rows * plan.team_size, threads), threads,
-                  (threads + 2) * sizeof(typename F::Value)};
+                  (threads + 4) * sizeof(typename F::Value)};
   if (plan.split.pass != Pass::kWhole) {
     launch_passes<F>(split_rows_kernel<F, In, Out>, grid, plan.rows, plan, context);
   } else {

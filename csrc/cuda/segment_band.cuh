@@ -9,8 +9,7 @@ namespace gradops::cuda {
 
 struct SegmentItem {
   unsigned problem;
-  int tile;  // negative: there is no more work
-  bool revisit;
+  int tile;
 };
 
 // The usual case, kept lean because the kernel is short of instruction slots: one problem, and

@@ -24,9 +24,10 @@ void allocate(SegmentPlan& plan, int64_t slot_row_bytes, Context& context) {
   const size_t revisit_count = take(sizeof(unsigned));
   const size_t starts = take((tiles * boundaries.tile_entries / 32 + 3) * sizeof(uint32_t));
   const size_t crossings = take((tiles + 1) * sizeof(TileSpan));
-  const size_t revisits = take(2 * tiles * sizeof(int));
+  const size_t revisits = take(3 * tiles * sizeof(int)), gave_way = take(tiles * sizeof(unsigned));
   const size_t slots = take(plan.problems * tiles * kSlotKinds * slot_row_bytes);
   char* memory = static_cast<char*>(zeroed_scratch(used, context));
+  plan.gave_way = reinterpret_cast<unsigned*>(memory + gave_way);
   plan.slots = memory + slots;
   boundaries.revisit_count = reinterpret_cast<unsigned*>(memory + revisit_count);
   boundaries.starts = reinterpret_cast<uint32_t*>(memory + starts);
@@ -76,7 +77,8 @@ SegmentPlan prepare_segments(const SegmentView& view, int chunk_entries, int chu
     check(cudaErrorInvalidConfiguration);
   plan.problems = values.outer * plan.sheets;
   boundaries.tiles = tiles;
-  // A cooperative launch is sure of one block on each multiprocessor.
+  plan.most_polls = tuning.most_polls;
+  // Tiles that wait for each other must all fit on the device.
   boundaries.most_waiting_tiles = smaller(tuning.most_waiting_tiles, context.multiprocessors);
   allocate(plan, int64_t{partial_bytes} * plan.lanes * chunk_heads, context);
   mark_boundaries(view, boundaries, context);

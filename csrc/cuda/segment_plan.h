@@ -1,5 +1,5 @@
 // How the segment engine cuts its values. Entries go into equal tiles whatever the groups' sizes,
-// one for each block at a time; a tile into bands, one for each warp; and a band into chunks, one
+// one for each block; a tile into bands, one for each warp; and a band into chunks, one
 // for each thread and head.
 #pragma once
 
@@ -18,7 +18,7 @@ enum class BandKind : uint8_t {
 
 // A thread reads its chunk a cell at a time. In an aligned band 16-bit elements pair up, along the
 // entries or along the heads, so that a cell is still a word.
-template <class T, BandKind kKind, int Cells = 0>
+template <class T, BandKind kKind>
 struct ChunkShape {
   using Element = T;
   static constexpr bool kOneHead = kKind == BandKind::kOneHead,
@@ -26,9 +26,7 @@ struct ChunkShape {
   static constexpr int kCellSize = kAligned && sizeof(T) == 2 ? 2 : 1;
   static constexpr int kCellEntries = kOneHead ? kCellSize : 1, kHeads = kOneHead ? 1 : kCellSize;
   // Odd, so that neighbouring threads read different banks.
-  static constexpr int kCells = Cells != 0                                      ? Cells
-                                : kCellSize == 2 || sizeof(T) == 8 || !kAligned ? 15
-                                                                                : 31;
+  static constexpr int kCells = kCellSize == 2 || sizeof(T) == 8 || !kAligned ? 15 : 31;
   static constexpr int kEntries = kCells * kCellEntries;
   static constexpr int kBandElements = kWarp * kCells * kCellSize;
 };
@@ -53,7 +51,10 @@ struct SegmentPlan {
   unsigned full_bands = 0;
   // The operand's bands are contiguous runs with the result's phase.
   bool a_flat = false, b_flat = false, result_flat = false;
-  void* slots = nullptr;  // [problem][tile][SlotKind]
+  bool revisiting = false;  // the second launch
+  int most_polls = 0;
+  unsigned* gave_way = nullptr;  // [tiles]: set once the tile has asked for a revisit
+  void* slots = nullptr;         // [problem][tile][SlotKind]
 };
 
 BandKind band_kind(const SegmentView& view);

@@ -2,6 +2,8 @@
 // the values stay in shared memory.
 #pragma once
 
+#include <algorithm>
+
 #include "cuda/segment_exchange.cuh"
 
 namespace gradops::cuda {
@@ -11,22 +13,18 @@ struct SegmentMemory {
   using State = HeadPartials<F, Shape::kHeads>;
   static constexpr int kLanes = Shape::kOneHead ? 1 : kWarp;
 
-  // What a warp fetches for one tile.
-  struct Fetched {
-    alignas(16) typename Shape::Element inputs[F::kInputs][Band<Shape>::kBufferElements];
-    uint32_t start_words[2][kWarp];
-    TileSpan crossings[2];
+  struct Buffers {
+    alignas(16) typename Shape::Element of[F::kInputs][Band<Shape>::kBufferElements];
   };
-  // What the warps tell each other about one tile.
+  // What the warps tell each other.
   struct Summary {
     State leading[kSegmentWarps][kLanes];   // the band up to its first start
     State trailing[kSegmentWarps][kLanes];  // the band from its last start on
     alignas(4) bool has_start[kSegmentWarps];
   };
 
-  // Two of each: the next tile arrives while this one is worked on.
-  Fetched fetched[2][kSegmentWarps];
-  Summary summaries[2];
+  Buffers inputs[kSegmentWarps];
+  Summary summary;
 };
 
 template <class F, class Shape>
@@ -35,34 +33,31 @@ class SegmentTile {
   using State = typename Memory::State;
 
  public:
-  __device__ __forceinline__ SegmentTile(const SegmentPlan& plan, SegmentItem item, int buffer)
+  __device__ __forceinline__ SegmentTile(const SegmentPlan& plan, SegmentItem item)
       : plan_(plan),
         item_(item),
         band_(plan, item),
-        fetched_(*pinned_shared(&shared_memory<Memory>()->fetched[buffer][warp_index()])),
-        summary_(*pinned_shared(&shared_memory<Memory>()->summaries[buffer])) {}
-
-  __device__ __forceinline__ void fetch() const {
-    band_.stage(plan_.view.a, fetched_.inputs[0]);
-    if constexpr (F::kInputs == 2) band_.stage(plan_.view.b, fetched_.inputs[1]);
-    const int lane = lane_index();
-    const uint32_t* words = plan_.boundaries.starts + (first_entry() >> 5);
-    copy_async<4>(&fetched_.start_words[0][lane], words);
-    copy_async<4>(&fetched_.start_words[1][lane], words + 1);
-    if (lane < 2)
-      copy_async<8>(&fetched_.crossings[lane], plan_.boundaries.crossings + item_.tile + lane);
-  }
+        inputs_(*pinned_shared(&shared_memory<Memory>()->inputs[warp_index()])),
+        summary_(*pinned_shared(&shared_memory<Memory>()->summary)) {}
 
   __device__ __forceinline__ void process() const {
+    band_.stage(plan_.view.a, inputs_.of[0]);
+    if constexpr (F::kInputs == 2) band_.stage(plan_.view.b, inputs_.of[1]);
+    wait_for_previous_kernel();
     const int lane = lane_index();
-    const uint32_t starts = __funnelshift_r(fetched_.start_words[0][lane],
-                                            fetched_.start_words[1][lane], first_entry()) &
-                            ((1U << Shape::kEntries) - 1);
+    const uint32_t* words = plan_.boundaries.starts + (first_entry() >> 5);
+    const TileSpan entering = plan_.boundaries.crossings[item_.tile],
+                   leaving = plan_.boundaries.crossings[item_.tile + 1];
+    const uint32_t starts =
+        __funnelshift_r(words[0], words[1], first_entry()) & ((1U << Shape::kEntries) - 1);
+    wait_for_copies();
+    __syncwarp();
+
     // Spare lanes repeat the sheet's last heads, and write nothing.
     const int head = column() * Shape::kHeads;
     const int offset =
         band_.phase + chunk_entry() * band_.pitch() + min(head, band_.heads() - Shape::kHeads);
-    Chunk<F, Shape> chunk(fetched_.inputs[0] + offset, fetched_.inputs[F::kInputs - 1] + offset,
+    Chunk<F, Shape> chunk(inputs_.of[0] + offset, inputs_.of[F::kInputs - 1] + offset,
                           band_.pitch(), starts);
     State leading, trailing;
     chunk.reduce(leading, trailing);
@@ -72,7 +67,7 @@ class SegmentTile {
     State closed = scan_band(leading, trailing, start_lanes);
     __syncthreads();
     State before, after;
-    if (!find_edge_totals(before, after)) return;
+    if (!find_edge_totals(entering, leaving, before, after)) return;
 
     if (is_first_start(start_lanes)) closed = before;
     const unsigned later = start_lanes & (~1U << (lane | (lanes() - 1)));
@@ -81,7 +76,7 @@ class SegmentTile {
     if (later == 0) last = after;
     if (head < band_.heads()) chunk.map(closed, last, plan_.view.options);
     __syncwarp();
-    band_.unstage(fetched_.inputs[0]);
+    band_.unstage(inputs_.of[0]);
   }
 
  private:
@@ -147,15 +142,15 @@ class SegmentTile {
 
   // The totals of the groups that are open at the band's two ends. False if the tile must be
   // revisited.
-  __device__ __forceinline__ bool find_edge_totals(State& before, State& after) const {
+  __device__ __forceinline__ bool find_edge_totals(TileSpan entering, TileSpan leaving,
+                                                   State& before, State& after) const {
     // Gathers the four bytes' low bits.
     const unsigned start_warps =
         *reinterpret_cast<const uint32_t*>(summary_.has_start) * 0x01020408U >> 24;
     const int warp = warp_index();
     const EdgeGroup left = group_at(warp, start_warps), right = group_at(warp + 1, start_warps);
-    const TileSpan entering = fetched_.crossings[0], leaving = fetched_.crossings[1];
     const Exchange<F, Shape::kHeads> exchange(plan_, item_, lanes());
-    if (!item_.revisit) {
+    if (!plan_.revisiting) {
       if (warp == 0 && entering.last != 0) exchange.publish(item_.tile, kEntering, left.part);
       if (warp == kSegmentWarps - 1 && leaving.last != 0 && leaving.first == item_.tile)
         exchange.publish(item_.tile, kLeaving, right.part);
@@ -173,7 +168,13 @@ class SegmentTile {
           (side == 0 ? left.reaches_start : right.reaches_start) && entering.last != 0;
       const bool leaves = (side == 0 ? left.reaches_end : right.reaches_end) && leaving.last != 0;
       if (!enters && !leaves) continue;
-      const State total = exchange.await_total(fetched_.crossings[enters ? 0 : 1]);
+      const TileSpan span{enters ? entering.first : leaving.first,
+                          enters ? entering.last : leaving.last};
+      State total;
+      if (!exchange.await_total(span, total)) {
+        exchange.ask_for_revisit();
+        return false;
+      }
       if (side == 0) {
         before = total;
       } else {
@@ -186,55 +187,48 @@ class SegmentTile {
   const SegmentPlan& plan_;
   const SegmentItem item_;
   const Band<Shape> band_;
-  typename Memory::Fetched& fetched_;
+  typename Memory::Buffers& inputs_;
   typename Memory::Summary& summary_;
 };
 
-// The first visits of all tiles, problem by problem, and then the revisits.
-template <bool kOneProblem>
-__device__ __forceinline__ SegmentItem segment_item(const SegmentPlan& plan, unsigned index) {
-  const unsigned tiles = plan.boundaries.tiles, problems = kOneProblem ? 1 : plan.problems;
-  if (index < tiles) return {0, static_cast<int>(index), false};
-  if (index < problems * tiles) return {index / tiles, static_cast<int>(index % tiles), false};
-  const unsigned count = *plan.boundaries.revisit_count;
-  index -= problems * tiles;
-  if (index >= problems * count) return {0, -1, true};
-  if (kOneProblem) return {0, plan.boundaries.revisits[index], true};
-  return {index / count, plan.boundaries.revisits[index % count], true};
-}
-
-// Needs a cooperative launch. A tile publishes before it waits, and waits for none as far ahead as
-// there are blocks; so the first unfinished tile can always finish.
 template <class F, class Shape>
-__global__ void __launch_bounds__(kSegmentThreads,
-                                  (Partial<F>::kTracksPeak                             ? 4
-                                   : Shape::kAligned && sizeof(typename F::Value) == 4 ? 6
-                                                                                       : 5) -
-                                      (Shape::kHeads - 1))
+constexpr int kSegmentBlocks = sizeof(typename F::Value) == 8 ? 4
+                               : Partial<F>::kTracksPeak      ? 6 - Shape::kHeads
+                               : Shape::kOneHead              ? 8
+                                                              : 8 - Shape::kHeads;
+
+// The first launch has a block for each tile. The second has few, which share the revisits.
+template <class F, class Shape>
+__global__ void __launch_bounds__(kSegmentThreads, kSegmentBlocks<F, Shape>)
     segments_kernel(const __grid_constant__ SegmentPlan plan) {
-  SegmentItem current{0, -1, false};
-  int buffer = 0;
-  for (unsigned index = blockIdx.x;; index += gridDim.x, buffer ^= 1) {
-    const SegmentItem next = segment_item<Shape::kAligned>(plan, index);
-    if (next.tile >= 0) SegmentTile<F, Shape>(plan, next, buffer).fetch();
-    wait_for_all_but_latest_copies();
-    __syncwarp();
-    if (current.tile >= 0) SegmentTile<F, Shape>(plan, current, buffer ^ 1).process();
-    __syncwarp();
-    if (next.tile < 0) return;
-    current = next;
+  let_next_kernel_start();
+  unsigned tiles = plan.boundaries.tiles;
+  if (plan.revisiting) {
+    wait_for_previous_kernel();
+    tiles = *plan.boundaries.revisit_count;
+  }
+  for (unsigned index = blockIdx.x; index < plan.problems * tiles; index += gridDim.x) {
+    SegmentItem item{Shape::kAligned ? 0 : index / tiles,
+                     static_cast<int>(Shape::kAligned ? index : index % tiles)};
+    if (plan.revisiting) item.tile = plan.boundaries.revisits[item.tile];
+    SegmentTile<F, Shape>(plan, item).process();
+    if (!plan.revisiting) return;
+    __syncthreads();
   }
 }
 
 template <class F, class Shape>
 void run_segment_shape(const SegmentView& view, Context& context) {
   constexpr int kPartialBytes = Slots<F>::bytes(1, 1);
-  const SegmentPlan plan =
-      prepare_segments(view, Shape::kEntries, Shape::kHeads, kPartialBytes, context);
-  launch(segments_kernel<F, Shape>,
-         {int64_t{plan.problems} * plan.boundaries.tiles, kSegmentThreads,
-          sizeof(SegmentMemory<F, Shape>), true},
-         context, plan);
+  SegmentPlan plan = prepare_segments(view, Shape::kEntries, Shape::kHeads, kPartialBytes, context);
+  Grid grid{int64_t{plan.problems} * plan.boundaries.tiles, kSegmentThreads,
+            sizeof(SegmentMemory<F, Shape>), true};
+  launch(segments_kernel<F, Shape>, grid, context, plan);
+  if (plan.boundaries.tiles == 1) return;
+  plan.revisiting = true;
+  grid.blocks =
+      smaller(grid.blocks, std::min(kSegmentBlocks<F, Shape>, 6) * context.multiprocessors);
+  launch(segments_kernel<F, Shape>, grid, context, plan);
 }
 
 template <class T>
@@ -243,19 +237,6 @@ void run_segments(const SegmentView& view, Context& context) {
   with_segment_formula<Math<T>>(view.values.formula, [&](auto formula) {
     using F = decltype(formula);
     if constexpr (sizeof(T) < 8) {
-      if constexpr (sizeof(T) == 4 && (std::is_same_v<F, SoftmaxGrad<Math<T>>> ||
-                                       std::is_same_v<F, Softmax<Math<T>>>)) {  // EXPERIMENT
-        if (tuning.variant == 1 && kind != BandKind::kGeneral)
-          return kind == BandKind::kOneHead
-                     ? run_segment_shape<F, ChunkShape<T, BandKind::kOneHead, 15>>(view, context)
-                     : run_segment_shape<F, ChunkShape<T, BandKind::kAligned, 15>>(
-                           view, context);  // EXPERIMENT
-        if (tuning.variant == 2 && kind != BandKind::kGeneral)
-          return kind == BandKind::kOneHead
-                     ? run_segment_shape<F, ChunkShape<T, BandKind::kOneHead, 23>>(view, context)
-                     : run_segment_shape<F, ChunkShape<T, BandKind::kAligned, 23>>(
-                           view, context);  // EXPERIMENT
-      }  // EXPERIMENT
       if (kind == BandKind::kOneHead)
         return run_segment_shape<F, ChunkShape<T, BandKind::kOneHead>>(view, context);
       if (kind == BandKind::kAligned)

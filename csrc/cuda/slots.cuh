@@ -54,10 +54,11 @@ struct Slots {
 
 // Merges slot rows row_of(0), ..., row_of(parts - 1) into the empty `totals`, waiting for each.
 // Total i takes column `column + i * team.stride`. kBatch rows are fetched at a time.
+// False, in some of the team, if that took more than `polls` tries.
 template <int kBatch, class F, int N, class RowOf>
-__device__ __forceinline__ void gather(Partial<F> (&totals)[N], const Slots<F>& slots, int parts,
+__device__ __forceinline__ bool gather(Partial<F> (&totals)[N], const Slots<F>& slots, int parts,
                                        RowOf row_of, int column, const Team& team,
-                                       typename F::Value* scratch) {
+                                       typename F::Value* scratch, int polls = INT32_MAX) {
 #pragma unroll 1
   for (int first = team.rank; first < parts; first += kBatch * team.size) {
     Partial<F> found[kBatch][N] = {};
@@ -71,7 +72,7 @@ __device__ __forceinline__ void gather(Partial<F> (&totals)[N], const Slots<F>& 
         for (int i = 0; i < N; ++i)
           ready &= slots.poll(row_of(part), column + i * team.stride, found[k][i]);
       }
-      if (ready) break;
+      if (ready || --polls < 0) break;
       __nanosleep(100);
     }
 #pragma unroll
@@ -82,6 +83,7 @@ __device__ __forceinline__ void gather(Partial<F> (&totals)[N], const Slots<F>& 
     }
   }
   team_merge(totals, team, scratch);
+  return polls >= 0;
 }
 
 }  // namespace gradops::cuda

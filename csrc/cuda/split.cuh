@@ -11,7 +11,7 @@ __device__ __forceinline__ unsigned item_of_block(const Split& split) {
   return split.pass == Pass::kMap ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
 }
 
-// Every warp merges the blocks' partials for itself, in the same order.
+// Every block merges all the blocks' partials for itself, in the same order.
 template <class F, int N>
 __device__ __forceinline__ void merge_over_cluster(Partial<F> (&partials)[N], int parts,
                                                    const Team& team, Partial<F>* mailbox) {
@@ -22,21 +22,31 @@ __device__ __forceinline__ void merge_over_cluster(Partial<F> (&partials)[N], in
   }
   cluster_arrive();
   cluster_wait();
-  const Team readers = Team::in_warp(team.stride);
-#pragma unroll
-  for (Partial<F>& partial : partials) partial = Partial<F>::empty(partial.reference);
-#pragma unroll 4
-  for (int part = readers.rank; part < parts; part += readers.size) {
-    const Partial<F>* theirs = in_cluster_block(mailbox, part);
-#pragma unroll
-    for (int i = 0; i < N; ++i) partials[i].merge(theirs[column + i * team.stride]);
+  // Reading another block's memory is slow, so it is done once: by a warp for a single slice, and
+  // otherwise by a thread for each.
+  const int width = N * team.stride;
+  const Team readers = Team::of(width == 1 ? kWarp : 1, 1);
+  if (threadIdx.x < width * readers.size) {
+    for (int slice = width == 1 ? 0 : threadIdx.x; slice < width; slice += blockDim.x) {
+      Partial<F> total[1] = {Partial<F>::empty()};
+#pragma unroll 8
+      for (int part = readers.rank; part < parts; part += readers.size)
+        total[0].merge(in_cluster_block(mailbox, part)[slice]);
+      team_merge(total, readers, nullptr);
+      if (readers.rank == 0) mailbox[width + slice] = total[0];
+    }
   }
-  team_merge(partials, readers, nullptr);
+  __syncthreads();
   cluster_arrive();
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    const Partial<F> total = mailbox[width + column + i * team.stride];
+    partials[i] = {Partial<F>::kTracksPeak ? total.reference : partials[i].reference, total.sum};
+  }
 }
 
 // Turns each thread's partials into its slices' totals; false if this pass ends without them. If
-// true, call `leave` last. `mailbox` is shared memory for `split.width` partials.
+// true, call `leave` last. `mailbox` is shared memory for twice `split.width` partials.
 template <class F, int N>
 __device__ __forceinline__ bool complete(Partial<F> (&partials)[N], const Split& split,
                                          unsigned group, int part, const Team& team,

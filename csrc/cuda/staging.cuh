@@ -29,7 +29,10 @@ __device__ __forceinline__ void copy_in_batches(int count, Fetch fetch, Put put)
 template <class T, class From, class To>
 __device__ __forceinline__ void stage_elements(int count, From from, To to) {
   if constexpr (sizeof(T) == 2) {
-    copy_in_batches<16>(count, [&](int k) { return *from(k); }, [&](int k, T x) { *to(k) = x; });
+    // As words, or the compiler packs each pair as it arrives and so waits for every load.
+    copy_in_batches<16>(
+        count, [&](int k) { return load_half_word(from(k)); },
+        [&](int k, uint32_t x) { to(k)->bits = x; });
   } else {
     copy_in_batches<8>(count, from, [&](int k, const T* x) { copy_async<sizeof(T)>(to(k), x); });
   }

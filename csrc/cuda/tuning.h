@@ -12,7 +12,9 @@ constexpr int kWarp = 32;
   X(row_light_packs, 8)           /* up to here a thread holds one pack, not several */            \
   X(row_least_ragged_packs, 8)    /* shorter misaligned rows go to the tile kernel */              \
   X(row_most_threads, 1024)       /* a row that needs more is split across blocks */               \
-  X(row_cluster_threads, 512)     /* block size in a cluster, if the row allows */                 \
+  X(row_cluster_threads, 256)     /* the least block size in a cluster */                          \
+  X(row_most_rounds, 4)           /* all but a block's last are read again, from L2 */             \
+  X(row_round_threads, 1024)      /* the most */                                                   \
   X(row_two_pass_threads, 256)                                                                     \
   /* Tiles in shared memory. Sizes are of all inputs together. */                                  \
   X(tile_bytes, 32768)                                                                             \
@@ -21,15 +23,17 @@ constexpr int kWarp = 32;
   X(tile_run_bytes, 128)          /* the least contiguous run worth fetching */                    \
   X(tile_two_pass_run_bytes, 256)                                                                  \
   /* A slice or group spread over more blocks than this is read twice. */                          \
-  X(most_cluster_blocks, 16)                                                                       \
+  X(most_cluster_blocks, 8)                                                                        \
+  X(most_polls, 4096)             /* before a waiting tile gives way */                            \
   X(most_waiting_tiles, 64)                                                                        \
   /* mv_grad. */                                                                                   \
   X(mv_lanes, 32)                 /* threads along a row */                                        \
-  X(mv_sum_trips, 4)              /* of a thread down its strip */                                 \
-  X(mv_write_trips, 1)                                                                             \
-  X(mv_across_trips, 4)                                                                            \
+  X(mv_sum_trips, 3)              /* of a thread down its strip */                                 \
+  X(mv_write_trips, 2)                                                                             \
+  X(mv_across_trips, 2)                                                                            \
   X(mv_least_ragged_packs, 8)     /* narrower misaligned rows move element by element */           \
-  X(variant, 0)
+  /* On Hopper, a kernel may start while the one ahead of it ends. */                              \
+  X(overlap_kernels, 1)
 // clang-format on
 
 struct Tuning {
