@@ -1,5 +1,6 @@
 // The CPU segment engine's driver. Entries are cut into equal tiles, and a task takes the groups
 // that begin in its tile. Groups too long for one thread go to the slice engine afterwards.
+#include <algorithm>
 #include <mutex>
 #include <string>
 
@@ -66,22 +67,48 @@ void groups_from_offsets(const OffsetGroups& source, int64_t batch, int64_t entr
   groups.first_entry = batch * entries + offsets[first];
 }
 
-void groups_from_keys(const KeyGroups& keys, int64_t entries, Range tile, Groups& groups) {
-  const auto begins_group = [&](int64_t entry) {
-    const int step = entry == 0 ? -1 : keys.compare(entry - 1, entry);
-    if (step > 0 || !keys.in_range(entry)) {
-      throw MalformedIndices("must be in range and, if marked coalesced, sorted, but entry " +
-                             std::to_string(entry) + " is not");
-    }
-    return step != 0;
-  };
-  std::vector<int64_t>& offsets = groups.offsets;
-  offsets.resize(tile.size + 1);
-  int64_t count = 0, entry = tile.begin;
-  for (; entry < tile.begin + tile.size; ++entry) {
-    offsets[count] = entry;
-    count += static_cast<int64_t>(begins_group(entry));
+// Turns `steps[i]` into the sign of the step that one key dim takes into entry `first + i`, where
+// it takes one. Returns whether the keys are in range.
+template <class Index>
+bool note_steps(const Index* keys, uint64_t extent, Range entries, int64_t* steps) {
+  uint64_t largest = 0;
+  for (int64_t i = 0; i < entries.size; ++i) {
+    const int64_t key = keys[entries.begin + i], previous = keys[larger(entries.begin + i - 1, 0)];
+    const int64_t step =
+        static_cast<int64_t>(key > previous) - static_cast<int64_t>(key < previous);
+    steps[i] = step | (steps[i] & (static_cast<int64_t>(step != 0) - 1));
+    largest = std::max(largest, static_cast<uint64_t>(key));
   }
+  return largest < extent;
+}
+
+[[noreturn]] void report_keys(const KeyGroups& keys, int64_t entry) {
+  while (keys.in_range(entry) && (entry == 0 || keys.compare(entry - 1, entry) <= 0)) ++entry;
+  throw MalformedIndices("must be in range and, if marked coalesced, sorted, but entry " +
+                         std::to_string(entry) + " is not");
+}
+
+void groups_from_keys(const KeyGroups& keys, int64_t entries, Range tile, Groups& groups) {
+  // Holds the steps first; the offsets that replace them never overtake them.
+  std::vector<int64_t>& offsets = groups.offsets;
+  offsets.assign(tile.size + 1, 0);
+  bool in_range = true;
+  for (int d = keys.dims - 1; d >= 0; --d) {
+    const void* row = keys.keys.from(d * keys.dim_stride).data;
+    in_range &=
+        keys.keys.wide
+            ? note_steps(static_cast<const int64_t*>(row), keys.extent[d], tile, offsets.data())
+            : note_steps(static_cast<const int32_t*>(row), keys.extent[d], tile, offsets.data());
+  }
+  if (tile.begin == 0) offsets[0] = 1;
+  int64_t count = 0, signs = 0, entry = tile.begin;
+  for (int64_t i = 0; i < tile.size; ++i) {
+    const int64_t step = offsets[i];
+    offsets[count] = entry++;
+    count += step & 1;
+    signs |= step;
+  }
+  if (!in_range || signs < 0) report_keys(keys, tile.begin);
   while (count > 0 && entry < entries && keys.compare(entry - 1, entry) == 0) ++entry;
   offsets[count] = entry;
   offsets.resize(count + 1);

@@ -1,7 +1,7 @@
 // The FormulaKernels of one formula and element type.
 #pragma once
 
-#include "cpu/simd/slices.h"
+#include "cpu/simd/short_groups.h"
 
 namespace gradops::cpu::GRADOPS_ISA {
 
@@ -22,6 +22,8 @@ class BlockKernels {
   using Few = typename WithLanes<F, kFew>::Type;
   // Up to here a plain running sum is accurate enough.
   static constexpr int64_t kShortRows = 32;
+  // Fetching the result of a longer slice during the reduce would push its inputs out of L2.
+  static constexpr int64_t kMostEarlyRows = 65536 / sizeof(T);
 
  public:
   static void whole(const Block& block) {
@@ -30,6 +32,9 @@ class BlockKernels {
   }
 
   static void grouped(const Block& block, const int64_t* offsets, int64_t groups) {
+    if constexpr (kPacksShortGroups<F>) {
+      if (block.columns == 1) return ShortGroups<F, T>::run(Slab<T>::of(block, 0), offsets, groups);
+    }
     for_each_slab(block, groups, [all = Slab<T>::of(block, 0), offsets](int64_t i) {
       return std::make_pair(all.from_row(offsets[i]), offsets[i + 1] - offsets[i]);
     });
@@ -65,7 +70,7 @@ class BlockKernels {
     const A* values = static_cast<const A*>(totals);
     if (block.columns == 1) {
       const State total{F::Math::splat(values[0]), F::Math::splat(values[1])};
-      return Along<F, T>::map(Slab<T>::of(block, 0), block.rows, total);
+      return Along<F, T>::template map<true>(Slab<T>::of(block, 0), block.rows, total);
     }
     State states[kMostColumns / N];
     for_each_vector<N>(block.columns, [&](int64_t column, auto count) {
@@ -84,15 +89,19 @@ class BlockKernels {
         const auto [slab, rows] = slab_at(i);
         if (__builtin_expect(rows <= kFew, 1)) {
           Along<Few, T>::run_short(slab, static_cast<int>(rows));
+        } else if (rows <= kMostEarlyRows) {
+          Along<F, T>::template run<false>(slab, rows);
         } else {
-          Along<F, T>::run(slab, rows);
+          Along<F, T>::template run<true>(slab, rows);
         }
       }
       return;
     }
     for (int64_t i = 0; i < slabs; ++i) {
       const auto [slab, rows] = slab_at(i);
-      if (columns <= kFew && rows <= kShortRows) {
+      if (columns == kFew && rows <= kShortRows) {
+        Across<Few, T>::run_narrow(slab, rows, Whole{});
+      } else if (columns < kFew && rows <= kShortRows) {
         Across<Few, T>::run_narrow(slab, rows, static_cast<int>(columns));
       } else if (rows > 0) {
         Across<F, T>::run(slab, rows, columns);

@@ -62,6 +62,17 @@ struct Steps {
   static GRADOPS_INLINE void write(T* result, Inputs x, Factors factors, Count count) {
     store<N>(result, F::map(x.a, x.b, factors), count);
   }
+
+  // For terms that were taken against the final reference.
+  template <class Count>
+  static GRADOPS_INLINE void write_from_terms(T* result, Inputs x, V terms, Factors factors,
+                                              Count count) {
+    if constexpr (F::kMapScalesTerm) {
+      store<N>(result, terms * factors.inverse_sum, count);
+    } else {
+      write(result, x, factors, count);
+    }
+  }
 };
 
 // One contiguous slice. A state that leaves these functions is the same in every lane.
@@ -89,11 +100,7 @@ struct Along : Steps<F, T> {
     const V terms = term(state.reference, x, count);
     state.sum = fold_sum(terms);
     const auto factors = state.finish(slab.options);
-    if constexpr (F::kMapScalesTerm) {
-      store<N>(slab.result, terms * factors.inverse_sum, count);
-    } else {
-      Base::write(slab.result, x, factors, count);
-    }
+    Base::write_from_terms(slab.result, x, terms, factors, count);
     if constexpr (F::kWritesNorm) *slab.norm = factors.norm[0];
   }
 
@@ -130,9 +137,11 @@ struct Along : Steps<F, T> {
     return state;
   }
 
+  template <bool kFetchesResult>
   static GRADOPS_INLINE void map(const Slab<T>& slab, int64_t length, State total) {
     const auto factors = total.finish(slab.options);
     for_each_vector<N>(length, [&](int64_t at, auto count) {
+      if constexpr (kFetchesResult) prefetch_for_writing(slab.result + at + kAhead<T>);
       Base::write(slab.result + at, Base::read(slab.a + at, slab.b + at, count), factors, count);
     });
     if constexpr (F::kWritesNorm) {
@@ -140,7 +149,10 @@ struct Along : Steps<F, T> {
     }
   }
 
-  static void run(Slab<T> slab, int64_t length) { map(slab, length, reduce<true>(slab, length)); }
+  template <bool kLong>
+  static void run(Slab<T> slab, int64_t length) {
+    map<kLong>(slab, length, reduce<!kLong>(slab, length));
+  }
 
  private:
   static GRADOPS_INLINE V within(V x, V, Whole) { return x; }
@@ -185,7 +197,8 @@ struct Across : Steps<F, T> {
   using typename Base::V;
 
   // Slices of one vector's width, which need no array of states.
-  static GRADOPS_INLINE void run_narrow(const Slab<T>& slab, int64_t rows, int count) {
+  template <class Count>
+  static GRADOPS_INLINE void run_narrow(const Slab<T>& slab, int64_t rows, Count count) {
     const Factors factors = finish(slab, reduce_rows(slab, 0, rows, 0, count), 0, count);
     map_rows(slab, 0, rows, 0, count, factors);
   }

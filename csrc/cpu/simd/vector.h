@@ -97,8 +97,18 @@ struct Math {
   }
 
   // True in the lanes below `count`.
-  static GRADOPS_INLINE Mask first_lanes(int count) {
-    return lane_numbers(std::make_index_sequence<N>{}) < count;
+  static GRADOPS_INLINE Mask first_lanes(int count) { return lanes() < count; }
+  static GRADOPS_INLINE Mask lanes() { return lane_numbers(std::make_index_sequence<N>{}); }
+
+  // Lane i of the result is lane `sources[i]` of x.
+  static GRADOPS_INLINE Value look_up(Value x, Mask sources) {
+#ifdef __clang__
+    Value result;
+    for (int i = 0; i < N; ++i) result[i] = x[sources[i] & (N - 1)];
+    return result;
+#else
+    return __builtin_shuffle(x, sources);
+#endif
   }
 
   // Lane i of the result is lane `source(i)` of x.
