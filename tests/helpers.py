@@ -1,5 +1,6 @@
 """Random inputs, memory layouts, and checks that run a whole family of ops on one input."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -62,6 +63,16 @@ def forward_backward(function, x, grad):
     x = x.detach().requires_grad_()
     out = function(x)
     return out.detach(), torch.autograd.grad(out, x, grad)[0]
+
+
+@contextlib.contextmanager
+def threshold(name, value):
+    """Changes an entry of csrc/cuda/tuning.h."""
+    usual = ops._exchange_threshold(name, value)
+    try:
+        yield
+    finally:
+        ops._exchange_threshold(name, usual)
 
 
 def unchanged(t):

@@ -222,8 +222,9 @@ def test_column_out_of_range_on_cpu(column):
         "torch.ops.gradops.segment_softmax_grad(src, src, ints(0, 4, 2, 6))",
         "torch_gradops.segment_softmax(src, ptr=ints(0, 3, 2**30))",
         "torch_gradops.segment_softmax(src, ints(0, 1, 9, 1, 0, 2), num_nodes=3)",
+        "torch_gradops.segment_softmax(src.double(), ints(0, 1, 9, 1, 0, 2), num_nodes=3)",
     ],
-    ids=["decreasing_ptr", "ptr_past_the_end", "index_past_num_nodes"],
+    ids=["decreasing_ptr", "ptr_past_the_end", "index_past_the_table", "index_past_the_sort"],
 )
 def test_cuda_asserts_on_malformed_input(cuda, call):
     # The assertion leaves the CUDA context unusable, so it needs a process of its own.

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from helpers import check_segments, ops, randn
+from helpers import check_segments, randn, threshold
 from patterns import powerlaw_lengths, segments, star_lengths, uniform_lengths
 
 import torch_gradops as tg
@@ -93,11 +93,8 @@ def test_tiles_that_give_up_waiting_give_the_same_bits(cuda, heads):
     ptr, index = segments(uniform_lengths(2**12, 300), cuda)
     src = randn((len(index), heads), cuda)
     expected = tg.segment_softmax(src, ptr=ptr)
-    usual = ops._exchange_threshold("most_polls", 0)
-    try:
+    with threshold("most_polls", 0):
         assert torch.equal(tg.segment_softmax(src, ptr=ptr), expected)
-    finally:
-        ops._exchange_threshold("most_polls", usual)
 
 
 def test_every_short_length_and_head_count(device, dtype):

@@ -85,11 +85,18 @@ struct KeyGroups {
   }
 };
 
+// Groups named by an index in any order. Only the CUDA engine takes these unsorted.
+struct IndexGroups {
+  IndexArray index;
+  int64_t groups = 0;
+};
+
 // Values [outer, length, inner] whose `length` entries are cut into groups. There are no batch
 // dims and no norm, and input and result have one type.
 struct SegmentView {
   SliceView values;
   OffsetGroups by_offsets;  // used if its offsets are not null
+  IndexGroups by_index;     // likewise
   KeyGroups by_keys;
   IndexArray order;  // if not null, the groups' i-th entry is stored at order[i]
 };

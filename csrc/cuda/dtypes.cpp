@@ -7,6 +7,7 @@ template <class T>
 void run_slices(const SliceView& view, Context& context);
 template <class T>
 void run_segments(const SegmentView& view, Context& context);
+void run_in_table(const SegmentView& view, Context& context);
 
 void run(const SliceView& view, Context& context) {
   const bool widens = size_of(view.input_type) < size_of(view.result_type);
@@ -15,6 +16,7 @@ void run(const SliceView& view, Context& context) {
 }
 
 void run(const SegmentView& view, Context& context) {
+  if (view.by_index.index.data != nullptr) return run_in_table(view, context);
   with_dtype(view.values.input_type,
              [&](auto element) { run_segments<decltype(element)>(view, context); });
 }

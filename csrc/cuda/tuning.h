@@ -1,4 +1,4 @@
-// Every threshold that chooses between CUDA strategies, measured on an H200.
+// Every threshold that chooses between CUDA strategies, measured on an H100 and an H200.
 #pragma once
 
 namespace gradops::cuda {
@@ -21,14 +21,19 @@ constexpr int kWarp = 32;
   X(tile_most_bytes, 65536)       /* a tile may grow to this to keep its slices on chip */         \
   X(tile_cluster_bytes, 32768)                                                                     \
   X(tile_run_bytes, 128)          /* the least contiguous run worth fetching */                    \
+  X(tile_least_thread_rows, 8)    /* of a slice that several threads share */                      \
   X(tile_two_pass_run_bytes, 256)                                                                  \
   /* A slice or group spread over more blocks than this is read twice. */                          \
-  X(most_cluster_blocks, 8)                                                                        \
+  X(most_cluster_blocks, 16)                                                                       \
   X(most_polls, 4096)             /* before a waiting tile gives way */                            \
   X(most_waiting_tiles, 64)                                                                        \
+  /* An unsorted index, summed in a table instead of being sorted. */                              \
+  X(table_window_kb, 24576)       /* the part of the table that one sweep keeps in L2 */           \
+  X(table_most_cells, 12 << 20)                                                                    \
+  X(table_most_heads, 3)                                                                           \
   /* mv_grad. */                                                                                   \
   X(mv_lanes, 32)                 /* threads along a row */                                        \
-  X(mv_sum_trips, 3)              /* of a thread down its strip */                                 \
+  X(mv_sum_trips, 5)              /* of a thread down its strip */                                 \
   X(mv_write_trips, 2)                                                                             \
   X(mv_across_trips, 2)                                                                            \
   X(mv_least_ragged_packs, 8)     /* narrower misaligned rows move element by element */           \

@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 #include <c10/util/accumulate.h>
 
+#include "cuda/tuning.h"
 #include "ops/checks.h"
 #include "ops/engines.h"
 #include "ops/operators.h"
@@ -11,7 +12,7 @@
 namespace gradops {
 namespace {
 
-using Extents = at::OptionalIntArrayRef;
+using Extents = at::OptionalSymIntArrayRef;
 using OptionalTensor = std::optional<Tensor>;
 
 // The private operators trust the shapes and types that their callers checked, but no index.
@@ -41,9 +42,12 @@ Tensor run_segments(Formula formula, bool safe, const Tensor& a, const Tensor& b
   const Tensor groups = given_groups.contiguous(),
                permutation = order ? order->contiguous() : Tensor();
   if (order) view.order = index_array(permutation);
-  if (key_extents) {
+  if (key_extents && groups.dim() == 1) {
+    view.by_index = {index_array(groups), key_extents->front().expect_int()};
+  } else if (key_extents) {
     view.by_keys = {index_array(groups), static_cast<int>(key_extents->size()), values.length};
-    std::copy(key_extents->begin(), key_extents->end(), view.by_keys.extent);
+    std::transform(key_extents->begin(), key_extents->end(), view.by_keys.extent,
+                   [](const c10::SymInt& extent) { return extent.expect_int(); });
   } else {
     view.by_offsets = {index_array(groups), groups.numel() / groups.size(-1), groups.size(-1) - 1};
   }
@@ -86,8 +90,24 @@ std::tuple<Tensor, Tensor> sort_keys(KeyView view, c10::Device device) {
   return {keys, order};
 }
 
+// Whether to sum the groups in a table, which needs no sort and no permuted pass.
+bool suits_table(const Tensor& values, int64_t dim, const c10::SymInt& groups) {
+  // Longer groups would leave too few of a sum's 64 bits for its fraction.
+  constexpr int64_t kMostElements = int64_t{1} << 28;
+  if (!values.is_cuda() || values.scalar_type() == at::kDouble) return false;
+  c10::SymInt heads = 1;
+  for (int64_t d = 0; d < values.dim(); ++d) heads *= d == dim ? 1 : values.sym_size(d);
+  return TORCH_GUARD_OR_FALSE(heads.sym_le(cuda::tuning.table_most_heads)) &&
+         TORCH_GUARD_OR_FALSE((groups * heads).sym_le(cuda::tuning.table_most_cells)) &&
+         TORCH_GUARD_OR_FALSE(values.sym_numel().sym_le(kMostElements));
+}
+
+Segments of_unsorted(const Tensor& keys, const c10::SymInt& bound, int64_t dim, SoftmaxKind kind) {
+  return {keys, std::vector{bound}, {}, dim, kind};
+}
+
 Segments of_sorted(const std::tuple<Tensor, Tensor>& sorted, int64_t dim, SoftmaxKind kind) {
-  return {std::get<0>(sorted), std::vector<int64_t>{INT64_MAX}, std::get<1>(sorted), dim, kind};
+  return {std::get<0>(sorted), std::vector{c10::SymInt(INT64_MAX)}, std::get<1>(sorted), dim, kind};
 }
 
 // Finding the largest index would make CUDA wait for the host, so a missing bound is assumed.
@@ -116,7 +136,7 @@ const Operator<decltype(sort_index_kernel)> kSortIndex("gradops::_sort_index");
 Segments segments_of(const Call& call, size_t first) {
   Segments segments{
       call.tensor(first), {}, call[first + 2].toOptional<Tensor>(), call[first + 3].toInt(), {}};
-  if (!call[first + 1].isNone()) segments.key_extents = call[first + 1].toIntVector();
+  if (!call[first + 1].isNone()) segments.key_extents = call[first + 1].toSymIntVector();
   if (call.arguments.size() > first + 4)
     segments.kind = {call[first + 4].toBool(), call[first + 5].toBool()};
   return segments;
@@ -186,6 +206,8 @@ Tensor segment_softmax(const Tensor& src, const OptionalTensor& index, const Opt
   check.shape({"index", *index}, src.sym_sizes().slice(dim, 1));
   TORCH_CHECK_VALUE(!num_nodes || *num_nodes >= 0, check.op,
                     ": num_nodes must not be negative, but is ", *num_nodes);
+  if (num_nodes && suits_table(src, dim, *num_nodes))
+    return of_unsorted(*index, *num_nodes, dim, {log, safe}).softmax(src);
   return check.blaming("index", [&] {
     return of_sorted(kSortIndex(*index, num_nodes), dim, {log, safe}).softmax(src);
   });
@@ -206,8 +228,13 @@ Extents extents_of(const Segments& segments) {
 
 }  // namespace
 
-Segments Segments::sorted(KeyView view, c10::Device device, SoftmaxKind kind) {
-  return of_sorted(sort_keys(view, device), 0, kind);
+Segments Segments::with_equal_keys(KeyView view, const Tensor& values, SoftmaxKind kind) {
+  if (!suits_table(values, 0, view.bound))
+    return of_sorted(sort_keys(view, values.device()), 0, kind);
+  const Tensor keys = at::empty({view.entries.count}, values.options().dtype(at::kInt));
+  view.keys = keys.data_ptr();
+  if (view.entries.count > 0) run_on(keys.device(), view);
+  return of_unsorted(keys, view.bound, 0, kind);
 }
 
 Tensor Segments::softmax(const Tensor& src) const {
@@ -224,18 +251,19 @@ Tensor Segments::sum(const Tensor& x) const {
 }
 
 TORCH_LIBRARY_FRAGMENT(gradops, library) {
-  define(library,
-         "_grouped_softmax(Tensor src, Tensor groups, int[]? key_extents, Tensor? order, int dim, "
-         "bool log, bool safe) -> Tensor",
-         softmax_kernel, kSoftmaxDerivative);
-  define(library,
-         "_grouped_softmax_grad(Tensor grad, Tensor out, Tensor groups, int[]? key_extents, "
-         "Tensor? order, int dim, bool log, bool safe) -> Tensor",
-         gradient_kernel, kGradientDerivative);
   define(
       library,
-      "_grouped_sum(Tensor x, Tensor groups, int[]? key_extents, Tensor? order, int dim) -> Tensor",
-      sum_kernel, kSumDerivative);
+      "_grouped_softmax(Tensor src, Tensor groups, SymInt[]? key_extents, Tensor? order, int dim, "
+      "bool log, bool safe) -> Tensor",
+      softmax_kernel, kSoftmaxDerivative);
+  define(library,
+         "_grouped_softmax_grad(Tensor grad, Tensor out, Tensor groups, SymInt[]? key_extents, "
+         "Tensor? order, int dim, bool log, bool safe) -> Tensor",
+         gradient_kernel, kGradientDerivative);
+  define(library,
+         "_grouped_sum(Tensor x, Tensor groups, SymInt[]? key_extents, Tensor? order, int dim) -> "
+         "Tensor",
+         sum_kernel, kSumDerivative);
   define_without_derivative(library,
                             "_sort_index(Tensor index, SymInt? num_nodes) -> (Tensor, Tensor)",
                             sort_index_kernel);

@@ -7,17 +7,17 @@
 namespace gradops {
 
 struct Segments {
-  // Offsets [batches..., groups + 1], or sorted keys [key dims, entries].
+  // Offsets [batches..., groups + 1], sorted keys [key dims, entries], or unsorted keys [entries].
   Tensor groups;
   // Set if `groups` are keys: the extent of each key dim.
-  std::optional<std::vector<int64_t>> key_extents;
+  std::optional<std::vector<c10::SymInt>> key_extents;
   // If set, the groups' i-th entry is stored at order[i].
   std::optional<Tensor> order;
   int64_t dim = 0;
   SoftmaxKind kind;
 
-  // The groups of entries with equal keys. `view` needs no `wide` and no `keys`.
-  static Segments sorted(KeyView view, c10::Device device, SoftmaxKind kind);
+  // The groups of `values`' entries with equal keys. `view` needs no `wide` and no `keys`.
+  static Segments with_equal_keys(KeyView view, const Tensor& values, SoftmaxKind kind);
 
   Tensor softmax(const Tensor& src) const;
   Tensor gradient(const Tensor& grad, const Tensor& out) const;

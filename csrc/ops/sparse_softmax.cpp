@@ -19,11 +19,11 @@ class SparseSoftmax {
     if (is_dense())
       return dense_softmax(values.dim() == 1 ? values.unsqueeze(1) : values, values_dim(), kind_)
           .view_as(values);
-    return batched(segments().softmax(flat(values)));
+    return batched(segments(values).softmax(flat(values)));
   }
 
   Tensor backward(const Tensor& grad, const Tensor& out) {
-    if (!is_dense()) return batched(segments().gradient(flat(grad), flat(out)));
+    if (!is_dense()) return batched(segments(out).gradient(flat(grad), flat(out)));
     if (out.dim() > 1) return dense_softmax_grad(grad, out, values_dim(), kind_);
     return dense_softmax_grad(grad.unsqueeze(1), out.unsqueeze(1), 1, kind_).view_as(out);
   }
@@ -40,16 +40,16 @@ class SparseSoftmax {
     return parts_.batch_dims() == 0 ? values : values.view(parts_.values.sizes());
   }
 
-  Segments segments() {
+  Segments segments(const Tensor& values) {
     if (parts_.compressed() && dim_ == parts_.plain_dim())
       return {parts_.offsets, {}, {}, 0, kind_};
     if (!parts_.compressed() && dim_ == parts_.indexed_dims() - 1) {
-      const std::vector<int64_t> extents(parts_.shape.begin(), parts_.shape.begin() + dim_);
+      const std::vector<c10::SymInt> extents(parts_.shape.begin(), parts_.shape.begin() + dim_);
       return {parts_.indices.narrow(0, 0, dim_), extents, {}, 0, kind_};
     }
     KeyView view = row_major_keys(parts_.shape, parts_.indexed_dims(), dim_);
     view.entries = parts_.entries();
-    return Segments::sorted(view, parts_.values.device(), kind_);
+    return Segments::with_equal_keys(view, flat(values), kind_);
   }
 
   SparseParts parts_;
