@@ -110,6 +110,7 @@ __global__ void __launch_bounds__(kFinishThreads, 3) finish_sums_kernel(const Fi
   const Team team = Team::of(kFinishThreads / plan.lanes, plan.lanes);
   const int64_t at = int64_t{blockIdx.x} * plan.lanes + team.leader;
   A sum[1] = {};
+  wait_for_previous_kernel();
   for (int64_t first = team.rank; at < plan.length && first < plan.parts;
        first += kFinishLoads * team.size) {
     const A* address = static_cast<const A*>(plan.sums) + first * plan.length + at;
@@ -132,7 +133,7 @@ void finish_sums(const StripPlan& plan, int64_t length, void* result, Context& c
   const int lanes =
       larger(for_blocks, kFinishThreads / power_of_two_above(ceil_div(plan.parts, kFinishLoads)));
   launch(finish_sums_kernel<T>,
-         {ceil_div(length, lanes), kFinishThreads, kFinishThreads * sizeof(Acc<T>)}, context,
+         {ceil_div(length, lanes), kFinishThreads, kFinishThreads * sizeof(Acc<T>), true}, context,
          FinishPlan{plan.sums, result, plan.parts, length, lanes});
 }
 

@@ -52,14 +52,17 @@ std::array<Axis, 3> memory_order(const Strides& strides, const Strides& extents)
   return order;
 }
 
-// `extents` and `global` count packs along kInner if the walk moves runs.
+// `extents` and `global` count packs along kInner if the walk moves runs. Rows that are
+// `row_multiple` apart are misaligned alike, which makes them cheaper for one thread to move.
 Walk plan_walk(const Strides& extents, const Strides& global, const Strides& shared,
-               const std::array<Axis, 3>& order) {
+               const std::array<Axis, 3>& order, int row_multiple = 1) {
   Walk walk;
   walk.threads = 1;
   for (int level = 0; level < 3; ++level) {
     const Axis axis = order[level];
-    const auto threads = static_cast<int>(smaller(extents[axis], kTileThreads / walk.threads));
+    auto threads = static_cast<int>(smaller(extents[axis], kTileThreads / walk.threads));
+    if (level == 1 && threads > row_multiple && threads < extents[axis])
+      threads -= threads % row_multiple;
     walk.loops[level] = {axis, Divisor(threads), Divisor(walk.threads),
                          static_cast<int>(shared[axis]), global[axis]};
     walk.threads *= threads;
@@ -198,7 +201,8 @@ class TilePlanner {
     };
     plan_.along_stride = stride(plan_.extent[kInner], 2, view_.result.along);
     plan_.outer_stride = stride(plan_.extent[kAlong] * plan_.along_stride, 3, view_.result.outer);
-    const int64_t slabs = elements_in(tuning.tile_bytes) / plan_.outer_stride;
+    const int64_t slabs =
+        elements_in(tuning.tile_bytes + tuning.tile_bytes / 16) / plan_.outer_stride;
     plan_.extent[kOuter] = plan_.split.pass != Pass::kWhole
                                ? 1
                                : static_cast<int>(smaller(larger(slabs, 1), view_.outer));
@@ -206,26 +210,29 @@ class TilePlanner {
 
   void choose_teams() {
     const int64_t units = ceil_div(plan_.extent[kInner], lanes_), rows = plan_.extent[kAlong];
+    plan_.units = Divisor(static_cast<int>(units));
     int64_t stride = smaller(power_of_two_above(units), kTileThreads);
     if (plan_.split.pass != Pass::kWhole) {
       plan_.team_stride = static_cast<int>(stride);
       plan_.team_size = kTileThreads / plan_.team_stride;
       return;
     }
-    // Several rounds of narrower teams, where that leaves fewer threads idle.
-    while (stride > kWarp && round_up(units, stride) * 4 > units * 5) stride /= 2;
-    const int64_t most = kTileThreads / stride;
-    int64_t size = larger(most / power_of_two_below(plan_.extent[kOuter]), 1);
+    int& slabs = plan_.extent[kOuter];
+    int64_t size = larger(kTileThreads / power_of_two_below(slabs * units), 1);
     if (plan_.outer_stride % 2 == 0) {
       // Slabs an even stride apart collide in the banks, so neighbours go down the slab instead.
       const int64_t in_one_access = plan_.packed ? 8 : kWarp;
-      size = larger(size, smaller(in_one_access / stride, power_of_two_below(rows * lanes_ / 4)));
+      const int64_t least_rows = plan_.packed ? 4 : tuning.tile_least_thread_rows;
+      size = larger(
+          size, smaller(in_one_access / stride, power_of_two_below(rows * lanes_ / least_rows)));
     }
-    plan_.team_stride = static_cast<int>(stride);
-    plan_.team_size = static_cast<int>(smaller(size, power_of_two_above(rows)));
-    const int slabs_at_once = kTileThreads / (plan_.team_stride * plan_.team_size);
-    int& slabs = plan_.extent[kOuter];
-    if (slabs > slabs_at_once && slabs < view_.outer) slabs -= slabs % slabs_at_once;
+    size = smaller(size, power_of_two_above(rows));
+    plan_.team_size = static_cast<int>(size);
+    plan_.team_stride = static_cast<int>(smaller(stride, kTileThreads / size));
+    // Leaves no round nearly empty.
+    const int64_t teams = kTileThreads / size, full_rounds = slabs * units / teams;
+    if (slabs < view_.outer && full_rounds > 0 && slabs * units % teams < teams / 2)
+      slabs = static_cast<int>(larger(full_rounds * teams / units, 1));
   }
 
   Walk walk_of(const Operand& operand, Dtype type, bool aligned) const {
@@ -239,8 +246,10 @@ class TilePlanner {
     for (int axis = 1; axis < run_axes; ++axis) extents[kInner] *= std::exchange(extents[axis], 1);
     extents[kInner] = packs_in_run(static_cast<int>(extents[kInner]), pack_, plan_.ragged);
     global[kInner] = shared[kInner] = pack_;
-    Walk walk = plan_walk(extents, global, shared, {kInner, kAlong, kOuter});
+    Walk walk =
+        plan_walk(extents, global, shared, {kInner, kAlong, kOuter}, plan_.ragged ? pack_ : 1);
     walk.run_axes = run_axes;
+    walk.one_run = extents[kAlong] == 1 && extents[kOuter] == 1;
     walk.low = operand.data;
     walk.high = static_cast<const char*>(operand.data) + view_.span(operand) * size_of(type);
     return walk;

@@ -74,6 +74,7 @@ struct Walk {
   int threads = 0;
   // This many axes, from kInner on, form runs that move as packs. 0: elements move one by one.
   int run_axes = 0;
+  bool one_run = false;  // the whole tile is
   // The operand's first element and its end; a pack between them may be read whole.
   const void* low = nullptr;
   const void* high = nullptr;
@@ -88,6 +89,7 @@ struct TilePlan {
   bool packed = false;
   // Shared memory mirrors the result's misalignment, so that runs still move as packs.
   bool ragged = false;
+  Divisor units;  // the packs or slices in a slab, each of which gets a team in turn
   int team_size = 1, team_stride = 1;
   Walk a, b, result, norm;
   // Byte offsets in shared memory; `a` is at 0.

@@ -95,8 +95,10 @@ class GeneralBand {
     T* shared = buffer + phase;
     if (&operand == &plan_.view.a ? plan_.a_flat : plan_.b_flat) {
       const T* global = run_of(operand);
-      for_each_in_run([&](int at) { copy_async<N * sizeof(T)>(shared + at, global + at); },
-                      [&](int at) { shared[at] = global[at]; });
+      for_each_in_run<N, kWarp>(
+          lane_index(), phase, run_length(),
+          [&](int at) { copy_async<N * sizeof(T)>(shared + at, global + at); },
+          [&](int at) { shared[at] = global[at]; });
     } else {
       with_scattered(operand, [&](int count, auto global, auto offset) {
         stage_elements<T>(count, global, [&](int k) { return shared + offset(k); });
@@ -107,9 +109,7 @@ class GeneralBand {
   __device__ __forceinline__ void unstage(const T* buffer) const {
     const T* shared = buffer + phase;
     if (plan_.result_flat) {
-      T* global = run_of(plan_.view.result);
-      for_each_in_run([&](int at) { store_global_pack(global + at, load_pack<N>(shared + at)); },
-                      [&](int at) { global[at] = shared[at]; });
+      unstage_run<N, kWarp>(lane_index(), run_length(), run_of(plan_.view.result), shared);
     } else {
       with_scattered(plan_.view.result, [&](int count, auto global, auto offset) {
         copy_in_batches<8>(count, global, [&](int k, T* address) { *address = shared[offset(k)]; });
@@ -124,17 +124,7 @@ class GeneralBand {
     return static_cast<T*>(operand.data) + (outer_ * operand.outer + first_entry_ * pitch());
   }
 
-  // Calls `move_pack` for the aligned packs, and `move_element` for what is left at the ends.
-  template <class MovePack, class MoveElement>
-  __device__ __forceinline__ void for_each_in_run(MovePack move_pack,
-                                                  MoveElement move_element) const {
-    const int length = max(entries_, 0) * pitch(), lane = lane_index();
-    const int lead = min(-phase & (N - 1), length), body_end = length - ((length - lead) & (N - 1));
-#pragma unroll 1
-    for (int at = lead + lane * N; at < body_end; at += kWarp * N) move_pack(at);
-    const int loose = lane < lead ? lane : lane - lead + body_end;
-    if (loose < length) move_element(loose);
-  }
+  __device__ __forceinline__ int run_length() const { return max(entries_, 0) * pitch(); }
 
   // Without a run, the lanes go across the heads first and then down the entries.
   template <class Visitor>

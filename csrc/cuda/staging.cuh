@@ -29,17 +29,46 @@ __device__ __forceinline__ void copy_in_batches(int count, Fetch fetch, Put put)
 template <class T, class From, class To>
 __device__ __forceinline__ void stage_elements(int count, From from, To to) {
   if constexpr (sizeof(T) == 2) {
-    // As words, or the compiler packs each pair as it arrives and so waits for every load.
-    copy_in_batches<16>(
-        count, [&](int k) { return load_half_word(from(k)); },
-        [&](int k, uint32_t x) { to(k)->bits = x; });
+    constexpr int kBatch = 16;
+#pragma unroll 1
+    for (int first = 0; first < count; first += kBatch) {
+      // As words and without a condition, or the compiler waits for each load in turn.
+      uint32_t words[kBatch];
+#pragma unroll
+      for (int k = 0; k < kBatch; ++k) words[k] = load_half_word(from(min(first + k, count - 1)));
+      __syncwarp(__activemask());
+#pragma unroll
+      for (int k = 0; k < kBatch; ++k) {
+        if (first + k < count) to(first + k)->bits = words[k];
+      }
+    }
   } else {
     copy_in_batches<8>(count, from, [&](int k, const T* x) { copy_async<sizeof(T)>(to(k), x); });
   }
 }
 
-// The two functions below move the aligned pack around element `position` of a run of `length`;
-// `global` and `shared` point to that element and have the same phase.
+// Shares a run that begins `phase` past a pack boundary among kThreads threads. Calls `move_pack`
+// for the aligned packs, and `move_element` for what is left at the ends.
+template <int N, int kThreads, class MovePack, class MoveElement>
+__device__ __forceinline__ void for_each_in_run(int rank, int phase, int length, MovePack move_pack,
+                                                MoveElement move_element) {
+  const int lead = min(-phase & (N - 1), length), body_end = length - ((length - lead) & (N - 1));
+#pragma unroll 1
+  for (int at = lead + rank * N; at < body_end; at += kThreads * N) move_pack(at);
+  const int loose = rank < lead ? rank : rank - lead + body_end;
+  if (loose < length) move_element(loose);
+}
+
+template <int N, int kThreads, class T>
+__device__ __forceinline__ void unstage_run(int rank, int length, T* global, const T* shared) {
+  for_each_in_run<N, kThreads>(
+      rank, phase_of<N>(global), length,
+      [&](int at) { store_global_pack(global + at, load_pack<N>(shared + at)); },
+      [&](int at) { global[at] = shared[at]; });
+}
+
+// Loads the aligned pack around element `position` of a run of `length`; `global` and `shared`
+// point to that element and have the same phase.
 template <int N, class T>
 __device__ __forceinline__ void stage_ragged_pack(T* shared, const T* global, int position,
                                                   int length, const void* low, const void* high) {
@@ -54,11 +83,9 @@ __device__ __forceinline__ void stage_ragged_pack(T* shared, const T* global, in
   for (int i = max(-position, 0); i < min(N, length - position); ++i) shared[i] = global[i];
 }
 
+// Stores as much of the aligned pack at `position` as lies in a run of `length`.
 template <int N, class T>
-__device__ __forceinline__ void unstage_ragged_pack(const T* shared, T* global, int position,
-                                                    int length) {
-  const int phase = phase_of<N>(global);
-  shared -= phase, global -= phase, position -= phase;
+__device__ __forceinline__ void unstage_pack(const T* shared, T* global, int position, int length) {
   if (position >= 0 && position + N <= length) {
     store_global_pack(global, load_pack<N>(shared));
     return;
@@ -97,6 +124,15 @@ struct Trail {
   __device__ __forceinline__ void advance() {
     global += global_step, shared += shared_step, column += column_step;
   }
+
+  // Moves back to the pack boundary, if that is equally far at every place.
+  template <int N>
+  __device__ __forceinline__ bool align(int& position) {
+    if (column_step != 0 || global_step % N != 0) return false;
+    const int phase = phase_of<N>(global);
+    global -= phase, shared -= phase, position = column * N - phase;
+    return true;
+  }
 };
 
 template <class Global, class Shared, class Visitor>
@@ -130,8 +166,11 @@ template <class T>
 __device__ __forceinline__ void stage_scattered(const Walk& walk, Extents extents, const T* global,
                                                 T* shared) {
   for_each_trail(walk, extents, global, shared, [](auto trail) {
+    // In bytes and unsigned, which makes an address two instructions.
+    const uint64_t step = trail.global_step * sizeof(T);
+    const auto* first = reinterpret_cast<const char*>(trail.global);
     stage_elements<T>(
-        trail.count, [&](int k) { return trail.global + k * trail.global_step; },
+        trail.count, [&](unsigned k) { return reinterpret_cast<const T*>(first + k * step); },
         [&](int k) { return trail.shared + k * trail.shared_step; });
   });
 }
@@ -141,33 +180,55 @@ __device__ __forceinline__ void stage_tile(const Walk& walk, Extents extents, co
                                            T* shared) {
   if (walk.run_axes == 0) return stage_scattered(walk, extents, global, shared);
   const int length = extents.run_length(walk.run_axes);
-  for_each_trail(walk, extents.in_packs(walk.run_axes, N, kRagged), global, shared,
-                 [&](auto trail) {
+  const auto readable = [&](const T* first, const T* last) {
+    return !kRagged || (first - N >= walk.low && last + N <= walk.high);
+  };
+  if (walk.one_run && readable(global, global + length)) {
+    const int phase = kRagged ? phase_of<N>(global) : 0;
+#pragma unroll 2
+    for (int at = threadIdx.x * N - phase; at < length; at += kTileThreads * N)
+      copy_async<N * sizeof(T)>(shared + at, global + at);
+    return;
+  }
+  const Extents packs = extents.in_packs(walk.run_axes, N, kRagged);
+  for_each_trail(walk, packs, global, shared, [&](auto trail) {
+    int position = 0;
+    if (!kRagged || (readable(trail.global, trail.global + trail.count * trail.global_step) &&
+                     trail.template align<N>(position))) {
 #pragma unroll 1
-                   for (int k = 0; k < trail.count; ++k, trail.advance()) {
-                     if constexpr (kRagged) {
-                       stage_ragged_pack<N>(trail.shared, trail.global, trail.column * N, length,
-                                            walk.low, walk.high);
-                     } else {
-                       copy_async<N * sizeof(T)>(trail.shared, trail.global);
-                     }
-                   }
-                 });
+      for (int k = position < length ? trail.count : 0; k > 0; --k, trail.advance())
+        copy_async<N * sizeof(T)>(trail.shared, trail.global);
+      return;
+    }
+#pragma unroll 1
+    for (int k = 0; k < trail.count; ++k, trail.advance()) {
+      stage_ragged_pack<N>(trail.shared, trail.global, trail.column * N, length, walk.low,
+                           walk.high);
+    }
+  });
 }
 
 template <int N, class T>
 __device__ __forceinline__ void unstage_tile(const Walk& walk, Extents extents, T* global,
                                              const T* shared) {
   const int length = extents.run_length(walk.run_axes);
+  if (walk.one_run) return unstage_run<N, kTileThreads>(threadIdx.x, length, global, shared);
   if (walk.run_axes > 0) extents = extents.in_packs(walk.run_axes, N, true);
   for_each_trail(walk, extents, global, shared, [&](auto trail) {
+    int position = 0;
     if (walk.run_axes == 0) {
 #pragma unroll 4
       for (int k = 0; k < trail.count; ++k, trail.advance()) *trail.global = *trail.shared;
+    } else if (trail.template align<N>(position)) {
+#pragma unroll 1
+      for (int k = 0; k < trail.count; ++k, trail.advance())
+        unstage_pack<N>(trail.shared, trail.global, position, length);
     } else {
 #pragma unroll 1
       for (int k = 0; k < trail.count; ++k, trail.advance()) {
-        unstage_ragged_pack<N>(trail.shared, trail.global, trail.column * N, length);
+        const int phase = phase_of<N>(trail.global);
+        unstage_pack<N>(trail.shared - phase, trail.global - phase, trail.column * N - phase,
+                        length);
       }
     }
   });

@@ -86,71 +86,86 @@ __global__ void __launch_bounds__(kTileThreads,
   __syncthreads();
 
   const Team team = Team::of(plan.team_size, plan.team_stride);
-  const int span_bits = __ffs(team.size * team.stride) - 1;
+  const int size_bits = __ffs(team.size) - 1, teams = kTileThreads >> size_bits;
+  const int own_team =
+      (team.leader >> size_bits & -team.stride) + (team.leader & (team.stride - 1));
+  const int own_rows = (extents.along - team.rank + team.size - 1) >> size_bits;
   const int step = team.size * plan.along_stride;
-  for (int slabs_done = 0; slabs_done < extents.outer; slabs_done += kTileThreads >> span_bits) {
-    for (int columns_done = 0; columns_done < extents.inner; columns_done += team.stride * kLanes) {
-      const int slab = slabs_done + (threadIdx.x >> span_bits);
-      const int column = columns_done + (threadIdx.x & (team.stride - 1)) * kLanes;
-      const bool real = slab < extents.outer && column < extents.inner;
-      const int top = slab * plan.outer_stride + column;
-      const int end = real ? top + extents.along * plan.along_stride : 0;
-      const auto for_each_row = [&](auto visit) {
-#pragma unroll(kPacked ? 1 : 4)
-        for (int at = top + team.rank * plan.along_stride; at < end; at += step) {
-          const auto x = load_pack<kLanes>(xs + at);
-          visit(at, x, F::kInputs == 2 ? load_pack<kLanes>(ys + at) : x);
+  const bool alone = team.size == 1 && plan.split.pass == Pass::kWhole;
+#pragma unroll 1
+  for (int done = 0; done < extents.outer * plan.units.value; done += teams) {
+    const int slab = plan.units.divide(done + own_team);
+    const int column = (done + own_team - slab * plan.units.value) * kLanes;
+    const bool real = slab < extents.outer && column < extents.inner;
+    const int top = slab * plan.outer_stride + column + team.rank * plan.along_stride;
+    const auto for_each_row = [&](auto visit) {
+      const auto rows_at_once = [&](auto rows, int at) {
+        constexpr int count = decltype(rows)::value;
+        Pack<In, kLanes> x[count], y[count];
+#pragma unroll
+        for (int k = 0; k < count; ++k) {
+          x[k] = load_pack<kLanes>(xs + at + k * step);
+          y[k] = F::kInputs == 2 ? load_pack<kLanes>(ys + at + k * step) : x[k];
         }
+#pragma unroll
+        for (int k = 0; k < count; ++k) visit(at + k * step, x[k], y[k]);
       };
+      int left = real ? own_rows : 0, at = top;
+#pragma unroll 1
+      for (; !kPacked && left >= 4; left -= 4, at += 4 * step)
+        rows_at_once(std::integral_constant<int, 4>{}, at);
+#pragma unroll 1
+      for (; left > 0; --left, at += step) rows_at_once(std::integral_constant<int, 1>{}, at);
+    };
 
-      Partial<F> partials[kLanes];
+    Partial<F> partials[kLanes];
 #pragma unroll
-      for (int i = 0; i < kLanes; ++i) {
-        partials[i] = Partial<F>::empty();
-        if constexpr (F::kReference == Reference::kNorm) {
-          const int at = real ? slab * plan.extent[kInner] + column + i : 0;
-          partials[i].reference = F::reference_of(
-              narrow_norm ? widen(shared_at<In>(plan.norm_at)[at]) : shared_at<V>(plan.norm_at)[at],
-              view.options);
-        }
+    for (int i = 0; i < kLanes; ++i) {
+      partials[i] = Partial<F>::empty();
+      if constexpr (F::kReference == Reference::kNorm) {
+        const int at = real ? slab * plan.extent[kInner] + column + i : 0;
+        partials[i].reference = F::reference_of(
+            narrow_norm ? widen(shared_at<In>(plan.norm_at)[at]) : shared_at<V>(plan.norm_at)[at],
+            view.options);
       }
-      if (plan.split.pass != Pass::kMap) {
-        if constexpr (Partial<F>::kTracksPeak) {
-          for_each_row([&](int, auto x, auto y) {
-#pragma unroll
-            for (int i = 0; i < kLanes; ++i) partials[i].preview(x.get(i), y.get(i));
-          });
-        }
+    }
+    if (plan.split.pass != Pass::kMap) {
+      if constexpr (Partial<F>::kTracksPeak) {
         for_each_row([&](int, auto x, auto y) {
 #pragma unroll
-          for (int i = 0; i < kLanes; ++i) partials[i].add(x.get(i), y.get(i));
+          for (int i = 0; i < kLanes; ++i) partials[i].preview(x.get(i), y.get(i));
         });
       }
-      if (!complete(partials, plan.split, place.group, place.part, team,
-                    shared_at<V>(plan.scratch_at), shared_at<Partial<F>>(plan.mailbox_at))) {
-        return;
-      }
-
-      typename F::Factors factors[kLanes];
+      for_each_row([&](int, auto x, auto y) {
 #pragma unroll
-      for (int i = 0; i < kLanes; ++i) {
-        factors[i] = partials[i].finish(view.options);
-        if constexpr (F::kWritesNorm) {
-          if (real && team.rank == 0 && place.part == 0) {
-            place.in<V>(view, view.norm)[slab * view.norm.outer + (column + i) * view.norm.inner] =
-                factors[i].norm;
-          }
-        }
-      }
-      Out* target = result + (slab * view.result.outer + team.rank * view.result.along + column);
-      for_each_row([&](int at, auto x, auto y) {
-        V mapped[kLanes];
-#pragma unroll
-        for (int i = 0; i < kLanes; ++i) mapped[i] = F::map(x.get(i), y.get(i), factors[i]);
-        store_pack(kPacked ? target : staged_result + at, Pack<Out, kLanes>::from(mapped));
-        target += team.size * view.result.along;
+        for (int i = 0; i < kLanes; ++i) partials[i].add(x.get(i), y.get(i));
       });
     }
+    if (!alone &&
+        !complete(partials, plan.split, place.group, place.part, team,
+                  shared_at<V>(plan.scratch_at), shared_at<Partial<F>>(plan.mailbox_at))) {
+      return;
+    }
+
+    typename F::Factors factors[kLanes];
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) {
+      factors[i] = partials[i].finish(view.options);
+      if constexpr (F::kWritesNorm) {
+        if (real && team.rank == 0 && place.part == 0) {
+          place.in<V>(view, view.norm)[slab * view.norm.outer + (column + i) * view.norm.inner] =
+              factors[i].norm;
+        }
+      }
+    }
+    Out* target = result + (slab * view.result.outer + team.rank * view.result.along + column);
+    for_each_row([&](int at, auto x, auto y) {
+      V mapped[kLanes];
+#pragma unroll
+      for (int i = 0; i < kLanes; ++i) mapped[i] = F::map(x.get(i), y.get(i), factors[i]);
+      store_pack(kPacked ? target : staged_result + at, Pack<Out, kLanes>::from(mapped));
+      target += team.size * view.result.along;
+    });
   }
   if constexpr (!kPacked) {
     __syncthreads();
