@@ -1,12 +1,12 @@
 """Dense cases on the GPU."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
 
-from benchmarks.case import Case, Settings, Shape, Target, dtype_name, shape_name
+from benchmarks.case import Case, Problem, Settings, Shape, Target, dtype_name, shape_name
 from benchmarks.problems import drop_ins, mv_trunc, slices
 
 # (shape, dim): percentage of the limit.
@@ -48,21 +48,33 @@ def percent_target(percent: int, dtype: torch.dtype) -> Target:
     return BEAT_EAGER if dtype == torch.float64 else Target(percent)
 
 
+def _gradient_case(
+    name: str, build: Callable[[], Problem], percent: int, dtype: torch.dtype, *jit_peers: str
+) -> Case:
+    """Peers that must first be compiled run by default only in the dtypes of the targets."""
+    case = partial(Case, f"dense/{name}/{dtype_name(dtype)}", build, percent_target(percent, dtype))
+    if dtype in (torch.float32, torch.bfloat16):
+        return case(("eager", *jit_peers))
+    return case(("eager",), jit_peers)
+
+
 def gradient_cases(settings: Settings, dtypes: Sequence[torch.dtype]) -> Iterator[Case]:
     for op, (shape, dim), dtype in itertools.product(slices.OPS, SLICE_TARGETS, dtypes):
         liger = op == "softmax_grad" and dim == len(shape) - 1
-        yield Case(
-            f"dense/{op}/{shape_name(shape, dim)}/{dtype_name(dtype)}",
+        yield _gradient_case(
+            f"{op}/{shape_name(shape, dim)}",
             partial(slices.gradient, settings, op, shape, dim, dtype),
-            percent_target(SLICE_TARGETS[shape, dim], dtype),
-            ("eager", "compiled", "liger") if liger else ("eager", "compiled"),
+            SLICE_TARGETS[shape, dim],
+            dtype,
+            *(("compiled", "liger") if liger else ("compiled",)),
         )
     for order, shape, dtype in itertools.product(("row", "column"), MV_TARGETS, dtypes):
-        yield Case(
-            f"dense/mv_grad/{shape_name(shape)}/{order}_major/{dtype_name(dtype)}",
+        yield _gradient_case(
+            f"mv_grad/{shape_name(shape)}/{order}_major",
             partial(mv_trunc.mv_grad, settings, shape, dtype, order == "column"),
-            percent_target(MV_TARGETS[shape], dtype),
-            ("eager", "compiled"),
+            MV_TARGETS[shape],
+            dtype,
+            "compiled",
         )
     for dtype in dtypes:
         yield Case(

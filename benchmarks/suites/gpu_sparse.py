@@ -36,7 +36,9 @@ def _pattern_cases(
     # Stock COO has no half precision, and walks star's long row with a single thread.
     stock = () if half or pattern == "star" else ("stock_coo",)
     # So does PyG's `ptr` path with several heads, which leaves `index` as its better one.
-    on_request = ("pyg_ptr",) if pattern == "star" and heads > 1 else ()
+    on_request: tuple[str, ...] = ("pyg_ptr",) if pattern == "star" and heads > 1 else ()
+    # A thousand times slower than the other peers there, at seconds a call.
+    on_request += stock if pattern == "powerlaw" else ()
     row_peers = tuple(peer for peer in (*PYG, "compiled", *stock) if peer not in on_request)
     row_case = partial(Case, peers=row_peers, peers_on_request=on_request)
 

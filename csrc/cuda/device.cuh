@@ -54,9 +54,16 @@ inline void allow_shared_memory(const void* function, const Grid& grid) {
 
 // An older build runs on Hopper too, but without the instructions for clusters and overlap.
 inline bool built_for_hopper(const void* function) {
-  cudaFuncAttributes attributes;
-  check(cudaFuncGetAttributes(&attributes, function));
-  return attributes.ptxVersion >= 90;
+  // All kernels are built alike, and asking costs about as much as a launch.
+  thread_local int asked_device = -1, version = 0;
+  int device = 0;
+  check(cudaGetDevice(&device));
+  if (device != asked_device) {
+    cudaFuncAttributes attributes;
+    check(cudaFuncGetAttributes(&attributes, function));
+    asked_device = device, version = attributes.ptxVersion;
+  }
+  return version >= 90;
 }
 
 // False, with nothing queued, if this device or this build can't run clusters of that size.

@@ -13,12 +13,28 @@ struct BlockMemory {
   int64_t found[kPerBlock];
 };
 
+// A whole warp searches, because every step waits for memory.
+__device__ __forceinline__ int64_t line_by_warp(const Entries& entries, int64_t entry) {
+  LineRange range{0, entries.batches * entries.lines() - 1};
+  while (range.last - range.first > 4) {
+    const int64_t step = ceil_div(range.last - range.first, kWarp);
+    const int64_t probe = range.first + (threadIdx.x % kWarp + 1) * step - 1;
+    const bool before = probe < range.last && entries.line_bound(probe, 1) <= entry;
+    range.first += __popc(__ballot_sync(kFullWarp, before)) * step;
+    range.last = smaller(range.first + step - 1, range.last);
+  }
+  return entries.line_of(entry, range);
+}
+
 // Searches all lines for the block's first and last entry only; the others lie between those.
 __device__ __forceinline__ LineRange lines_of_block(const Entries& entries, int64_t first,
                                                     int count) {
   if (entries.storage != Storage::kCompressed) return {};
   int64_t* lines = shared_memory<BlockMemory>()->lines;
-  if (threadIdx.x < 2) lines[threadIdx.x] = entries.line_of(first + threadIdx.x * (count - 1));
+  if (const int end = threadIdx.x / kWarp; end < 2) {
+    const int64_t line = line_by_warp(entries, first + end * (count - 1));
+    if (threadIdx.x % kWarp == 0) lines[end] = line;
+  }
   __syncthreads();
   return {lines[0], lines[1]};
 }

@@ -1,42 +1,11 @@
-#include "cuda/plans.h"
-
-#include <algorithm>
-#include <array>
+// Chooses the tile kernel's tile, its layout in shared memory, its teams and its walks.
 #include <utility>
+
+#include "cuda/alignment.h"
+#include "cuda/plans.h"
 
 namespace gradops::cuda {
 namespace {
-
-using Strides = std::array<int64_t, 3>;  // by Axis
-
-Strides strides_of(const Operand& operand) { return {operand.inner, operand.along, operand.outer}; }
-Strides extents_of(const SliceView& view) { return {view.inner, view.length, view.outer}; }
-int input_count(const SliceView& view) { return view.b.data != nullptr ? 2 : 1; }
-
-int pack_size(const SliceView& view) {
-  return 16 / std::max(size_of(view.input_type), size_of(view.result_type));
-}
-
-int64_t phase(const SliceView& view, const Operand& operand, Dtype type) {
-  const uintptr_t element = reinterpret_cast<uintptr_t>(operand.data) / size_of(type);
-  return static_cast<int64_t>(element % pack_size(view));
-}
-
-// Whether each element of `input` lies as far past a pack boundary as the result's does.
-bool lines_up(const SliceView& view, const Operand& input) {
-  const auto congruent = [&](int64_t a, int64_t b) { return (a - b) % pack_size(view) == 0; };
-  bool same = phase(view, input, view.input_type) == phase(view, view.result, view.result_type);
-  for (int axis = 0; axis < 3; ++axis) {
-    same &= extents_of(view)[axis] == 1 ||
-            congruent(strides_of(input)[axis], strides_of(view.result)[axis]);
-  }
-  for (int d = 0; d < view.batch_dims; ++d) same &= congruent(input.batch[d], view.result.batch[d]);
-  return same;
-}
-
-bool is_ragged(const SliceView& view, int64_t run) {
-  return run % pack_size(view) != 0 || phase(view, view.result, view.result_type) != 0;
-}
 
 // Axes from the fastest in memory to the slowest. A broadcast operand has no order of its own.
 std::array<Axis, 3> memory_order(const Strides& strides, const Strides& extents) {
@@ -140,7 +109,7 @@ class TilePlanner {
   int64_t run_within(int bytes) const {
     const int64_t run = smaller(bytes / size_of(view_.input_type), kTileThreads * lanes_);
     // Misaligned runs waste sectors at both ends, so a slab that is nearly one run stays whole.
-    return plan_.ragged && view_.inner <= smaller(2 * run, kTileThreads) ? view_.inner
+    return plan_.ragged && view_.inner <= smaller(3 * run, kTileThreads) ? view_.inner
                                                                          : width_within(run);
   }
 
@@ -174,7 +143,9 @@ class TilePlanner {
     } else if (length * run > budget) {
       return set_slab(run, length);
     }
-    const bool fits = length * view_.inner <= budget;
+    // Strips of a misaligned slab share sectors, which costs more than a large tile.
+    const bool fits =
+        length * view_.inner <= (plan_.ragged && !needs_outer_run_ ? most_elements() : budget);
     // Powers of two keep every thread busy, which is worth a larger tile.
     set_slab(fits ? view_.inner : width_within(power_of_two_below(budget * 3 / 2 / length)),
              length);
@@ -303,48 +274,6 @@ class TilePlanner {
 };
 
 }  // namespace
-
-bool suits_rows(const SliceView& view) {
-  if (view.inner != 1 || view.result.along != 1) return false;
-  return !is_ragged(view, view.length) ||
-         view.length >= int64_t{tuning.row_least_ragged_packs} * pack_size(view);
-}
-
-RowPlan plan_rows(const SliceView& view, int most_cluster_blocks) {
-  const int64_t packs = view.length / pack_size(view), held = kHeldPacks / input_count(view);
-  RowPlan plan{view, view.batches() * view.outer};
-  plan.ragged = is_ragged(view, view.length);
-  plan.a_aligned = view.a.along == 1 && lines_up(view, view.a);
-  plan.b_aligned = view.b.along == 1 && lines_up(view, view.b);
-
-  const bool splits = packs > tuning.row_most_threads * held;
-  plan.part_packs = static_cast<int>(smaller(packs, INT32_MAX));
-  int64_t rounds = 1;
-  if (splits) {
-    // Powers of two fill a multiprocessor best.
-    const int64_t in_full_cluster = power_of_two_above(ceil_div(packs, most_cluster_blocks * held));
-    const bool on_chip = most_cluster_blocks > 1 &&
-                         in_full_cluster <= int64_t{kMostRowThreads} * tuning.row_most_rounds;
-    const int64_t most =
-        on_chip ? larger(in_full_cluster, tuning.row_cluster_threads) : tuning.row_two_pass_threads;
-    plan.part_packs = static_cast<int>(even_piece(packs, most * held, kWarp));
-    plan.split.parts = static_cast<int>(ceil_div(packs, plan.part_packs));
-    plan.split.pass = on_chip ? Pass::kCluster : Pass::kReduce;
-    rounds = ceil_div(plan.part_packs, tuning.row_round_threads * held);
-  }
-  const int64_t threads = ceil_div(plan.part_packs, held * rounds);
-  if (splits || threads > kWarp) {
-    plan.block_threads = plan.team_size = static_cast<int>(round_up(threads, kWarp));
-    return plan;
-  }
-  // With fewer than four threads, one access of a team would not cover whole sectors.
-  const int64_t least = plan.ragged ? larger(pack_size(view), 4) : 4;
-  plan.light = !plan.ragged && packs <= tuning.row_light_packs;
-  plan.team_size =
-      static_cast<int>(power_of_two_above(plan.light ? packs : larger(threads, least)));
-  plan.block_threads = tuning.row_block_threads;
-  return plan;
-}
 
 TilePlan plan_tiles(const SliceView& view, int most_cluster_blocks) {
   return TilePlanner(view, most_cluster_blocks).plan();
