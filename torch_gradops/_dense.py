@@ -14,7 +14,7 @@ _normalize: Callable[..., tuple[Tensor, Tensor]] = ops._normalize.default
 
 
 def mv(input: Tensor, vec: Tensor) -> Tensor:
-    """`torch.mv`, with both gradients from one pass over the matrix."""
+    """`torch.mv`, with both gradients for one read and one write of the matrix."""
     if input.layout is not torch.strided:
         return torch.mv(input, vec)
     return _mv(input, vec)

@@ -44,8 +44,8 @@ def segment_softmax(
     """`torch_geometric.utils.softmax`: a softmax along `dim` within each group of entries.
 
     Group `i` is `ptr[i]:ptr[i + 1]` or, without `ptr`, the entries whose `index` is `i`. `ptr` is
-    much faster, because `index` is sorted on every call. Without `num_nodes`, `index` must be
-    below 2³¹.
+    much faster, because `index` is grouped anew on every call. Without `num_nodes`, `index` must
+    be below 2³¹.
     """
     return _segment(src, index, ptr, num_nodes, dim, False, safe)
 

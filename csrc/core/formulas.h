@@ -28,6 +28,8 @@ struct FormulaTraits {
   static constexpr int kInputs = Inputs;
   static constexpr Reference kReference = Source;
   static constexpr bool kWritesNorm = false;
+  // If not, a pass that only reduces need not read the second input.
+  static constexpr bool kReducesSecond = Inputs == 2;
   // The result is the term times `term_factor`, so an engine may keep the one to save work.
   static constexpr bool kMapScalesTerm = false;
   // Finite, so that the difference of two peaks is never NaN for slices of -inf.
@@ -52,6 +54,7 @@ struct SoftmaxGrad : PlainSum<M, 2> {
 template <class M>
 struct LogSoftmaxGrad : PlainSum<M, 2> {
   using V = typename M::Value;
+  static constexpr bool kReducesSecond = false;
   static GRADOPS_INLINE V term(V grad, V, V) { return grad; }
   static GRADOPS_INLINE V map(V grad, V out, V sum) { return grad - M::exp(out) * sum; }
 };

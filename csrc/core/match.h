@@ -5,7 +5,7 @@
 
 namespace gradops {
 
-// What one pass over the index arrays tells about how much searching is needed.
+// What the index arrays tell about how much searching is needed.
 struct Survey {
   uint64_t differences;  // not 0 if the two patterns differ
   uint64_t disorder;     // descents within the source's lines, modulo 2⁶⁴ until the pass ends
@@ -30,34 +30,32 @@ struct MatchView {
   int element_size = 0;
   void* result = nullptr;  // [target.count, width]
 
-  bool needs_survey() const { return comparable || source.storage == Storage::kCompressed; }
-
-  GRADOPS_INLINE int64_t survey_size() const {
+  // Calls `visit(source array, target array, length)` for the index arrays of comparable tensors.
+  template <class Visitor>
+  GRADOPS_INLINE void for_each_array(Visitor visit) const {
     const bool compressed = source.storage == Storage::kCompressed;
-    return larger(source.count, compressed ? source.batches * source.lines() : 0);
+    visit(source.indices, target.indices, source.count * (compressed ? 1 : source.dims));
+    if (compressed) visit(source.offsets, target.offsets, source.batches * (source.lines() + 1));
   }
 
-  // Adds position i of the source's index arrays to `survey`; false if they are malformed there.
-  GRADOPS_INLINE bool survey_at(int64_t i, Survey& survey) const {
-    if (source.storage == Storage::kCoordinates) {
-      for (int d = 0; comparable && d < source.dims; ++d) {
-        const int64_t at = d * source.count + i;
-        survey.differences |= static_cast<uint64_t>(source.indices[at] ^ target.indices[at]);
-      }
-      return true;
-    }
+  // Only a compressed source may be out of order.
+  GRADOPS_INLINE int64_t order_checks() const {
+    if (source.storage != Storage::kCompressed) return 0;
+    return larger(source.count, source.batches * source.lines());
+  }
+
+  // Adds position i of the source's index arrays to `disorder`; false if they are malformed there.
+  GRADOPS_INLINE bool check_order_at(int64_t i, uint64_t& disorder) const {
     if (i < source.count) {
       const int64_t index = source.indices[i];
       if (index < 0 || index >= source.extent[source.plain_dim]) return false;
-      if (comparable) survey.differences |= static_cast<uint64_t>(index ^ target.indices[i]);
-      survey.disorder += descends_at(i);
+      disorder += descends_at(i);
     }
     if (i < source.batches * source.lines()) {
       if (!source.line_is_valid(i)) return false;
       const int64_t begin = source.line_bound(i, 0);
-      if (comparable) survey.differences |= static_cast<uint64_t>(begin ^ target.line_bound(i, 0));
       // A descent from one line into the next is no disorder.
-      if (begin < source.line_bound(i, 1)) survey.disorder -= descends_at(begin);
+      if (begin < source.line_bound(i, 1)) disorder -= descends_at(begin);
     }
     return true;
   }
@@ -77,6 +75,11 @@ struct MatchView {
     if (source.storage == Storage::kStrided) return key;
     if (source.storage == Storage::kCoordinates) return find_key(key);
     return find_in_line(key, plain, survey.disorder == 0);
+  }
+
+  GRADOPS_INLINE bool has_contiguous_values() const {
+    return entry_stride == width &&
+           (dense_dims == 0 || (dense_dims == 1 && dense_strides.of[0] == 1));
   }
 
   GRADOPS_INLINE int64_t dense_offset(int64_t element) const {

@@ -74,17 +74,26 @@ void sort_entries(KeyView view, Index* order) {
 
 Survey survey_source(const MatchView& view) {
   std::atomic<uint64_t> differences{0}, disorder{0};
-  parallel_for(view.needs_survey() ? view.survey_size() : 0, 1, [&](int64_t begin, int64_t end) {
-    Survey survey{};
+  if (view.comparable) {
+    view.for_each_array([&](IndexArray ours, IndexArray theirs, int64_t length) {
+      parallel_for(length, 1, [&](int64_t begin, int64_t end) {
+        int64_t bits = 0;
+        for (int64_t i = begin; i < end; ++i) bits |= ours[i] ^ theirs[i];
+        differences |= static_cast<uint64_t>(bits);
+      });
+    });
+    if (differences == 0) return {};
+  }
+  parallel_for(view.order_checks(), 1, [&](int64_t begin, int64_t end) {
+    uint64_t descents = 0;
     for (int64_t i = begin; i < end; ++i) {
-      if (view.survey_at(i, survey)) continue;
+      if (view.check_order_at(i, descents)) continue;
       throw MalformedIndices(
           "must be matched with a tensor whose offsets and indices are in order and range, but "
           "they aren't at position " +
           std::to_string(i));
     }
-    differences |= survey.differences;
-    disorder += survey.disorder;
+    disorder += descents;
   });
   return {differences, disorder};
 }

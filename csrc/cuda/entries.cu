@@ -1,5 +1,5 @@
 // Keys of stored entries, and one tensor's values at another's entries.
-#include "cuda/device.cuh"
+#include "cuda/elements.cuh"
 
 namespace gradops::cuda {
 namespace {
@@ -70,25 +70,38 @@ struct MatchPlan {
   int block_entries;
 };
 
+__global__ void __launch_bounds__(kThreads) compare_kernel(const __grid_constant__ MatchPlan plan) {
+  const int64_t first = int64_t{blockIdx.x} * kThreads + threadIdx.x, step = gridDim.x * kThreads;
+  int64_t bits = 0;
+  plan.view.for_each_array([&](IndexArray ours, IndexArray theirs, int64_t length) {
+    for (int64_t i = first; i < length && bits == 0; i += 4 * step) {
+#pragma unroll
+      for (int k = 0; k < 4; ++k) {
+        const int64_t at = smaller(i + k * step, length - 1);
+        bits |= ours[at] ^ theirs[at];
+      }
+    }
+  });
+  if (__syncthreads_or(bits != 0) && threadIdx.x == 0) store_relaxed(&plan.survey->differences, 1);
+}
+
 __global__ void __launch_bounds__(kThreads, 5)
-    survey_kernel(const __grid_constant__ MatchPlan plan) {
-  const int64_t size = plan.view.survey_size();
-  Survey survey{};
+    check_order_kernel(const __grid_constant__ MatchPlan plan) {
+  if (plan.view.comparable && plan.survey->differences == 0) return;
+  const int64_t size = plan.view.order_checks();
+  uint64_t descents = 0;
   bool valid = true;
 #pragma unroll 4
   for (int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x; i < size;
        i += int64_t{gridDim.x} * kThreads) {
-    valid &= plan.view.survey_at(i, survey);
+    valid &= plan.view.check_order_at(i, descents);
   }
   GRADOPS_DEVICE_ASSERT(valid, "the gradient's offsets or indices are out of order or range");
-  auto disorder = static_cast<long long>(survey.disorder);
+  auto disorder = static_cast<long long>(descents);
   for (int distance = 1; distance < kWarp; distance *= 2) {
     disorder += __shfl_xor_sync(kFullWarp, disorder, distance);
   }
-  const bool differs = __any_sync(kFullWarp, survey.differences != 0);
-  if (threadIdx.x % kWarp != 0) return;
-  if (differs) store_relaxed(&plan.survey->differences, 1);
-  if (disorder != 0)
+  if (threadIdx.x % kWarp == 0 && disorder != 0)
     atomicAdd(reinterpret_cast<unsigned long long*>(&plan.survey->disorder), disorder);
 }
 
@@ -113,6 +126,14 @@ __global__ void __launch_bounds__(kThreads, 5)
   }
   const T* __restrict__ source = static_cast<const T*>(view.source_values);
   T* __restrict__ result = static_cast<T*>(view.result) + first * view.width;
+  if (same && view.has_contiguous_values() && count * view.width * sizeof(T) % 16 == 0 &&
+      (phase_of<16 / sizeof(T)>(source + first * view.width) | phase_of<16 / sizeof(T)>(result)) ==
+          0) {
+    const auto* from = reinterpret_cast<const uint4*>(source + first * view.width);
+    for (int64_t at = threadIdx.x; at < count * view.width * sizeof(T) / 16; at += kThreads)
+      reinterpret_cast<uint4*>(result)[at] = from[at];
+    return;
+  }
   // A block has several entries only if together they are small enough for 32-bit division.
   const unsigned width = view.width;
 #pragma unroll 4
@@ -142,12 +163,14 @@ void run(const KeyView& view, Context& context) {
 void run(const MatchView& view, Context& context) {
   MatchPlan plan{view, nullptr,
                  static_cast<int>(smaller(ceil_div(8 * kPerBlock, view.width), kPerBlock))};
-  if (view.needs_survey()) {
-    plan.survey = static_cast<Survey*>(zeroed_scratch(sizeof(Survey), context));
-    const int64_t blocks =
-        smaller(ceil_div(view.survey_size(), kThreads), 16 * context.multiprocessors);
-    launch(survey_kernel, {blocks, kThreads}, context, plan);
-  }
+  const auto survey = [&](auto kernel, int64_t size) {
+    if (plan.survey == nullptr)
+      plan.survey = static_cast<Survey*>(zeroed_scratch(sizeof(Survey), context));
+    const int64_t blocks = smaller(ceil_div(size, kThreads), 40 * context.multiprocessors);
+    launch(kernel, {blocks, kThreads}, context, plan);
+  };
+  if (view.comparable) survey(compare_kernel, larger(view.source.count, view.order_checks()));
+  if (view.order_checks() > 0) survey(check_order_kernel, view.order_checks());
   with_element_size(view.element_size, [&](auto element) {
     launch(match_kernel<decltype(element)>,
            {blocks_for(view.target, plan.block_entries), kThreads, sizeof(BlockMemory)}, context,

@@ -1,6 +1,5 @@
-// mv_grad. A block walks down a strip of columns: it writes the outer product and, in the same
-// pass, sums the matrix times `grad`. A column-major matrix is summed along memory by a second
-// kernel.
+// mv_grad. A block walks down a strip of columns: it writes the outer product, sums the matrix
+// times `grad`, or does both. A column-major matrix is summed along memory by a second kernel.
 #include "cuda/mv_strip.cuh"
 
 namespace gradops::cuda {
@@ -196,7 +195,9 @@ void run_mv_grad(const MatrixVectorView& view, Context& context) {
   const bool lined_up = view.column_stride == 1 && (plan.pitch - plan.width) % N == 0 &&
                         phase_of<N>(static_cast<const T*>(view.mat)) ==
                             phase_of<N>(static_cast<const T*>(view.grad_mat));
-  if (view.grad_mat != nullptr && (view.grad_vec == nullptr || !lined_up)) {
+  const bool one_pass = view.grad_vec != nullptr && lined_up &&
+                        plan.height * plan.width * sizeof(T) / 1024 <= tuning.mv_one_pass_most_kb;
+  if (view.grad_mat != nullptr && !one_pass) {
     run_pass<T, kParts>(plan, Sum::kNone, nullptr, context);
     plan.product = nullptr;
   }

@@ -6,8 +6,10 @@ namespace gradops::cuda {
 
 bool suits_rows(const SliceView& view) {
   if (view.inner != 1 || view.result.along != 1) return false;
-  return !is_ragged(view, view.length) ||
-         view.length >= int64_t{tuning.row_least_ragged_packs} * pack_size(view);
+  const int pack = pack_size(view);
+  const int least =
+      pack == 8 ? tuning.row_least_ragged_halves : tuning.row_least_ragged_packs * pack;
+  return !is_ragged(view, view.length) || view.length >= least;
 }
 
 RowPlan plan_rows(const SliceView& view, int most_cluster_blocks) {

@@ -51,7 +51,7 @@ class HeldRow {
 
  public:
   __device__ __forceinline__ HeldRow(const RowPlan& plan, const Team& team, int64_t row,
-                                     int64_t first_pack, int most_packs)
+                                     int64_t first_pack, int most_packs, bool maps = true)
       : view_(plan.view), team_(team), row_(row) {
     const In* a = start_of<const In>(view_.a);
     const In* b = F::kInputs == 2 ? start_of<const In>(view_.b) : a;
@@ -67,7 +67,7 @@ class HeldRow {
     result_ = result + begin;
     xs_.load(a + begin * view_.a.along, view_.a.along, plan.a_aligned, team.rank, team.size,
              count_);
-    if constexpr (F::kInputs == 2)
+    if (F::kReducesSecond || (F::kInputs == 2 && maps))
       ys_.load(b + begin * view_.b.along, view_.b.along, plan.b_aligned, team.rank, team.size,
                count_);
 
@@ -193,19 +193,19 @@ __global__ void __launch_bounds__(kMostRowThreads)
     forget(item);
     return uint2{item / plan.split.parts, item % plan.split.parts};
   };
-  const auto hold = [&](int done) {
+  const auto hold = [&](int done, bool maps) {
     const uint2 place = row_and_part();
     return HeldRow<F, In, Out, kPacks>(plan, team, place.x,
                                        int64_t{place.y} * plan.part_packs + done,
-                                       min(plan.part_packs - done, round_packs));
+                                       min(plan.part_packs - done, round_packs), maps);
   };
 
   const bool reduces = plan.split.pass != Pass::kMap;
   Partial<F> others = Partial<F>::empty();
 #pragma unroll 1
   for (int done = round_packs; reduces && done < plan.part_packs; done += round_packs)
-    others.merge(hold(done).reduce());
-  auto held = hold(0);
+    others.merge(hold(done, false).reduce());
+  auto held = hold(0, plan.split.pass != Pass::kReduce);
   Partial<F> partial[1] = {reduces ? held.reduce() : held.empty()};
   partial[0].merge(others);
   auto* scratch = shared_memory<typename F::Value>();
@@ -216,7 +216,8 @@ __global__ void __launch_bounds__(kMostRowThreads)
   const auto factors = partial[0].finish(plan.view.options);
   held.map(factors);
 #pragma unroll 1
-  for (int done = round_packs; done < plan.part_packs; done += round_packs) hold(done).map(factors);
+  for (int done = round_packs; done < plan.part_packs; done += round_packs)
+    hold(done, true).map(factors);
   leave(plan.split);
 }
 

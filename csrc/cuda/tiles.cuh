@@ -65,8 +65,9 @@ __global__ void __launch_bounds__(kTileThreads,
   In* const xs = shared_at<In>(0) + phase;
   In* const ys = shared_at<In>(plan.b_at) + phase;
   Out* const staged_result = shared_at<Out>(plan.result_at) + phase;
+  const int inputs = F::kReducesSecond || plan.split.pass != Pass::kReduce ? F::kInputs : 1;
 #pragma unroll 1
-  for (int input = 0; input < F::kInputs; ++input) {
+  for (int input = 0; input < inputs; ++input) {
     stage_tile<N, !kPacked>(input == 0 ? plan.a : plan.b, extents,
                             place.in<const In>(view, input == 0 ? view.a : view.b),
                             input == 0 ? xs : ys);

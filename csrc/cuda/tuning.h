@@ -10,7 +10,8 @@ constexpr int kWarp = 32;
   /* Rows in registers. */                                                                         \
   X(row_block_threads, 128)       /* block size when several rows share a block */                 \
   X(row_light_packs, 8)           /* up to here a thread holds one pack, not several */            \
-  X(row_least_ragged_packs, 12)   /* shorter misaligned rows go to the tile kernel */              \
+  X(row_least_ragged_packs, 8)    /* shorter misaligned rows go to the tile kernel */              \
+  X(row_least_ragged_halves, 96)  /* the same, in 16-bit elements */                               \
   X(row_most_threads, 1024)       /* a row that needs more is split across blocks */               \
   X(row_cluster_threads, 256)     /* the least block size in a cluster */                          \
   X(row_most_rounds, 4)           /* all but a block's last are read again, from L2 */             \
@@ -32,6 +33,7 @@ constexpr int kWarp = 32;
   X(table_most_cells, 12 << 20)                                                                    \
   X(table_most_heads, 3)                                                                           \
   /* mv_grad. */                                                                                   \
+  X(mv_one_pass_most_kb, 65536)   /* a larger matrix is written and read faster in turn */         \
   X(mv_lanes, 32)                 /* threads along a row */                                        \
   X(mv_sum_trips, 4)              /* of a thread down its strip */                                 \
   X(mv_write_trips, 2)                                                                             \
