@@ -1,21 +1,29 @@
 """Right, deterministic and fast backward operators for PyTorch, and drop-in functions over them."""
 
 from torch_gradops import _autocast, functions  # noqa: F401  (_autocast registers kernels)
+from torch_gradops._attention import edge_softmax, gat_attention, sddmm, sparse_attention, spmm
 from torch_gradops._dense import l2_normalize, mv, normalize, trunc
+from torch_gradops._pattern import Pattern
 from torch_gradops._softmax import log_softmax, segment_log_softmax, segment_softmax, softmax
 from torch_gradops._sparse import sparse_coo_tensor, sparse_csr_tensor, values
 
 __all__ = [
+    "Pattern",
+    "edge_softmax",
     "functions",
+    "gat_attention",
     "l2_normalize",
     "log_softmax",
     "mv",
     "normalize",
+    "sddmm",
     "segment_log_softmax",
     "segment_softmax",
     "softmax",
+    "sparse_attention",
     "sparse_coo_tensor",
     "sparse_csr_tensor",
+    "spmm",
     "trunc",
     "values",
 ]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_gradops._library import ops
+from torch_gradops._sparse import SPARSE_LAYOUTS
 
 # Looking an overload up on every call would cost as much as a small kernel.
 _mv: Callable[..., Tensor] = ops._mv.default
@@ -14,8 +15,13 @@ _normalize: Callable[..., tuple[Tensor, Tensor]] = ops._normalize.default
 
 
 def mv(input: Tensor, vec: Tensor) -> Tensor:
-    """`torch.mv`, with both gradients for one read and one write of the matrix."""
-    if input.layout is not torch.strided:
+    """`torch.mv`, with both gradients for one read and one write of the matrix.
+
+    A COO, CSR or CSC matrix gets its gradient on its stored entries, in its own layout.
+    """
+    if input.layout is not torch.strided and (
+        input.layout not in SPARSE_LAYOUTS or not (input.is_floating_point() or input.is_complex())
+    ):
         return torch.mv(input, vec)
     return _mv(input, vec)
 

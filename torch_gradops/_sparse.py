@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torch_gradops._library import ops
 
+SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 _sparse_like: Callable[..., Tensor] = ops._sparse_like.default
 _values: Callable[..., Tensor] = ops._values.default
 

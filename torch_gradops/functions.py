@@ -29,7 +29,7 @@ class Mv(Function):
 
     @staticmethod
     def forward(mat: Tensor, vec: Tensor) -> Tensor:
-        return torch.mv(mat, vec)
+        return _dense.mv(mat, vec)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:

@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "core/match.h"
+#include "core/pattern.h"
 #include "core/views.h"
 
 namespace gradops::cpu {
@@ -14,11 +15,14 @@ class MalformedIndices : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+[[noreturn]] void throw_bad_offsets(int64_t entries, int64_t line);
+
 void run(const SliceView& view);
 void run(const SegmentView& view);
 void run(const MatrixVectorView& view);
 void run(const KeyView& view);
 void run(const MatchView& view);
+void run(const PatternView& view);
 
 // Writes the keys in ascending order and, to `order`, the entry that each came from. Stable.
 void run(const KeyView& view, void* order);

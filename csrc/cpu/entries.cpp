@@ -25,15 +25,12 @@ namespace {
 template <class Visitor>
 void for_each_entry(const Entries& entries, int64_t entry_elements, Visitor visit) {
   const bool compressed = entries.storage == Storage::kCompressed;
-  parallel_for(
-      compressed ? entries.batches * entries.lines() : 0, 1, [&](int64_t begin, int64_t end) {
-        for (int64_t line = begin; line < end; ++line) {
-          if (entries.line_is_valid(line)) continue;
-          throw MalformedIndices("must have offsets that rise from 0 to the number of entries, " +
-                                 std::to_string(entries.per_batch) +
-                                 ", but they don't at position " + std::to_string(line));
-        }
-      });
+  parallel_for(compressed ? entries.batches * entries.lines() : 0, 1,
+               [&](int64_t begin, int64_t end) {
+                 for (int64_t line = begin; line < end; ++line) {
+                   if (!entries.line_is_valid(line)) throw_bad_offsets(entries.per_batch, line);
+                 }
+               });
   parallel_for(entries.count, entry_elements, [&](int64_t begin, int64_t end) {
     int64_t line = entries.line_of(begin);
     for (int64_t entry = begin; entry < end; ++entry) {
@@ -99,6 +96,12 @@ Survey survey_source(const MatchView& view) {
 }
 
 }  // namespace
+
+void throw_bad_offsets(int64_t entries, int64_t line) {
+  throw MalformedIndices("must have offsets that rise from 0 to the number of entries, " +
+                         std::to_string(entries) + ", but they don't at position " +
+                         std::to_string(line));
+}
 
 void run(const KeyView& view) {
   for_each_entry(view.entries, 1, [&](int64_t entry, int64_t line) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/formulas.h"
+#include "core/pattern.h"
 
 namespace gradops::cpu {
 
@@ -52,11 +53,19 @@ struct MatrixKernels {
   void (*finish)(const void* sums, int64_t sets, int64_t set_stride, int64_t length, void* result);
 };
 
+// Both work on every head.
+struct PatternKernels {
+  // False if an index was out of range.
+  bool (*run)(const PatternPlan& plan, int64_t batch, const Piece& piece);
+  void (*merge)(const PatternPlan& plan, int64_t batch, int64_t tile);
+};
+
 struct InstructionSet {
   const char* name;
   FormulaKernels (*for_slices)(Formula formula, Dtype type);
   FormulaKernels (*for_segments)(Formula formula, Dtype type);
   MatrixKernels (*for_matrices)(Dtype type, bool complex);
+  PatternKernels (*for_patterns)(const PatternView& view);
 };
 
 // NOLINTBEGIN(bugprone-dynamic-static-initializers)

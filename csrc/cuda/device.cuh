@@ -197,6 +197,9 @@ __device__ __forceinline__ void store_relaxed(uint64_t* address, uint64_t word) 
 // Never fused with a multiplication before it, so that a + b and b + a are the same bits.
 __device__ __forceinline__ float add_rounded(float a, float b) { return __fadd_rn(a, b); }
 __device__ __forceinline__ double add_rounded(double a, double b) { return __dadd_rn(a, b); }
+// Never fused with an addition after it.
+__device__ __forceinline__ float multiply_rounded(float a, float b) { return __fmul_rn(a, b); }
+__device__ __forceinline__ double multiply_rounded(double a, double b) { return __dmul_rn(a, b); }
 
 __device__ __forceinline__ float approximate_exp(float x) {
   float result;

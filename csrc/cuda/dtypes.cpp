@@ -7,6 +7,8 @@ template <class T>
 void run_slices(const SliceView& view, Context& context);
 template <class T>
 void run_segments(const SegmentView& view, Context& context);
+template <class T>
+void run_pattern(const PatternView& view, Context& context);
 void run_in_table(const SegmentView& view, Context& context);
 
 void run(const SliceView& view, Context& context) {
@@ -19,6 +21,10 @@ void run(const SegmentView& view, Context& context) {
   if (view.by_index.index.data != nullptr) return run_in_table(view, context);
   with_dtype(view.values.input_type,
              [&](auto element) { run_segments<decltype(element)>(view, context); });
+}
+
+void run(const PatternView& view, Context& context) {
+  with_dtype(view.type, [&](auto element) { run_pattern<decltype(element)>(view, context); });
 }
 
 }  // namespace gradops::cuda

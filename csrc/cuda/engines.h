@@ -5,6 +5,7 @@
 #include <cuda_runtime_api.h>
 
 #include "core/match.h"
+#include "core/pattern.h"
 #include "core/views.h"
 #include "cuda/tuning.h"
 
@@ -31,6 +32,7 @@ void run(const SegmentView& view, Context& context);
 void run(const MatrixVectorView& view, Context& context);
 void run(const KeyView& view, Context& context);
 void run(const MatchView& view, Context& context);
+void run(const PatternView& view, Context& context);
 
 // Writes the keys in ascending order and, to `order`, the entry that each came from. Stable.
 void run(const KeyView& view, void* order, Context& context);

@@ -39,6 +39,8 @@ constexpr int kWarp = 32;
   X(mv_write_trips, 2)                                                                             \
   X(mv_across_trips, 2)                                                                            \
   X(mv_least_ragged_packs, 8)     /* narrower misaligned rows move element by element */           \
+  /* sddmm and spmm. */                                                                            \
+  X(pattern_way_entries, 3)       /* of an average line, for each thread that shares it */         \
   /* On Hopper, a kernel may start while the one ahead of it ends. */                              \
   X(overlap_kernels, 1)
 // clang-format on

@@ -20,6 +20,11 @@ using Values = c10::ArrayRef<c10::IValue>;
 
 bool has(uint32_t set, size_t position) { return (set >> position & 1) != 0; }
 
+const Tensor& tensor_in(const c10::IValue& value) {
+  static const Tensor kNone;
+  return value.isTensor() ? value.toTensor() : kNone;
+}
+
 class DerivativeNode final : public autograd::Node {
  public:
   DerivativeNode(const Derivative& derivative, Values arguments, autograd::edge_list&& edges)
@@ -38,7 +43,9 @@ class DerivativeNode final : public autograd::Node {
     constants_.outputs.resize(outputs.size());
     for (size_t i = 0; i < outputs.size(); ++i) {
       if (!has(derivative_.saved_outputs, i)) continue;
-      saved_.push_back({i, true, autograd::SavedVariable(outputs[i].toTensor(), true)});
+      saved_.push_back(
+          {i, true,
+           autograd::SavedVariable(outputs[i].toTensor(), !has(derivative_.constant_outputs, i))});
     }
   }
 
@@ -97,17 +104,19 @@ void set_tangents(const Derivative& derivative, Call call, Values outputs) {
       " has no forward-mode derivative; use the segment functions on strided values");
   Tensors tangents;
   for (int i = 0; i < derivative.inputs; ++i) {
-    const Tensor input = call.tensor(i);
+    const Tensor input = tensor_in(call[i]);
     const bool is_dual = autograd::isFwGradDefined(input);
-    tangents.push_back(is_dual ? input._fw_grad(0) : at::zeros_like(input));
+    tangents.push_back(is_dual           ? input._fw_grad(0)
+                       : input.defined() ? at::zeros_like(input)
+                                         : input);
     if (is_dual) call.arguments[i] = input._fw_primal(0);
   }
-  for (const c10::IValue& output : outputs)
-    call.outputs.push_back(output.isTensor() ? output.toTensor() : Tensor());
+  for (const c10::IValue& output : outputs) call.outputs.push_back(tensor_in(output));
   const Tensors results = derivative.jvp(call, tangents);
   for (size_t i = 0; i < outputs.size(); ++i) {
     const Tensor& output = call.outputs[i];
-    if (output.defined()) output._set_fw_grad(results[i].to(output.scalar_type()), 0, false);
+    if (output.defined() && !has(derivative.constant_outputs, i))
+      output._set_fw_grad(results[i].to(output.scalar_type()), 0, false);
   }
 }
 
@@ -118,16 +127,16 @@ class AutogradKernel final : public c10::OperatorKernel {
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                   torch::jit::Stack* stack) {
     const Values arguments = torch::jit::last(*stack, op.schema().arguments().size());
-    if (Tensor answer =
-            derivative_.shortcut != nullptr ? derivative_.shortcut(arguments) : Tensor();
-        answer.defined()) {
-      torch::jit::drop(*stack, arguments.size());
-      stack->emplace_back(std::move(answer));
-      return;
+    if (derivative_.shortcut != nullptr) {
+      if (const Tensors answer = derivative_.shortcut(arguments); !answer.empty()) {
+        torch::jit::drop(*stack, arguments.size());
+        stack->insert(stack->end(), answer.begin(), answer.end());
+        return;
+      }
     }
     bool records = false, is_dual = false;
     for (int i = 0; i < derivative_.inputs; ++i) {
-      const Tensor& input = arguments[i].toTensor();
+      const Tensor& input = tensor_in(arguments[i]);
       records |= autograd::compute_requires_grad(input);
       is_dual |= input.defined() && input._fw_grad(0).defined();
     }
@@ -135,8 +144,10 @@ class AutogradKernel final : public c10::OperatorKernel {
     if (records) {
       autograd::edge_list edges;
       edges.reserve(derivative_.inputs);
-      for (int i = 0; i < derivative_.inputs; ++i)
-        edges.push_back(autograd::impl::gradient_edge(arguments[i].toTensor()));
+      for (int i = 0; i < derivative_.inputs; ++i) {
+        const Tensor& input = tensor_in(arguments[i]);
+        edges.push_back(input.defined() ? autograd::impl::gradient_edge(input) : autograd::Edge());
+      }
       node = make_node(derivative_, arguments, std::move(edges));
     }
     Call dual_call;
@@ -147,7 +158,7 @@ class AutogradKernel final : public c10::OperatorKernel {
     }
     const Values outputs = torch::jit::last(*stack, op.schema().returns().size());
     for (size_t i = 0; records && i < outputs.size(); ++i) {
-      autograd::set_history(outputs[i].isTensor() ? outputs[i].toTensor() : Tensor(), node);
+      if (!has(derivative_.constant_outputs, i)) autograd::set_history(tensor_in(outputs[i]), node);
     }
     if (is_dual) set_tangents(derivative_, std::move(dual_call), outputs);
     // Last, so that the saved outputs keep their tangents.
@@ -162,6 +173,11 @@ class AutogradKernel final : public c10::OperatorKernel {
 
 torch::CppFunction autograd_kernel(const Derivative& derivative) {
   return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<AutogradKernel>(derivative));
+}
+
+bool is_tracked(const c10::IValue& value) {
+  const Tensor& tensor = tensor_in(value);
+  return autograd::compute_requires_grad(tensor) || autograd::isFwGradDefined(tensor);
 }
 
 bool gradient_is_summed(const Tensor& input) {

@@ -32,17 +32,22 @@ constexpr uint32_t positions(Position... position) {
 
 struct Derivative {
   const char* name;  // as grad_fn shows it
-  int inputs;        // the first so many arguments are differentiable tensors
+  int inputs;        // the first so many arguments are differentiable tensors, or None
   uint32_t saved_arguments, saved_outputs;
   // From the outputs' gradients, of which at least one is defined, to the inputs'.
   Tensors (*vjp)(const Call& call, const Tensors& grads);
-  // From the inputs' tangents, all defined, to the outputs'. Null: there is no forward mode.
+  // From the inputs' tangents, defined for every tensor, to the outputs'. Null: there is no forward
+  // mode.
   Tensors (*jvp)(const Call& call, const Tensors& tangents) = nullptr;
-  // If given, it may answer a call with other differentiable operators, by a defined tensor.
-  Tensor (*shortcut)(c10::ArrayRef<c10::IValue> arguments) = nullptr;
+  // If given, it may answer a call with other differentiable operators, by all the outputs.
+  Tensors (*shortcut)(c10::ArrayRef<c10::IValue> arguments) = nullptr;
+  uint32_t constant_outputs = 0;
 };
 
 torch::CppFunction autograd_kernel(const Derivative& derivative);
+
+// Whether `value` is a tensor that either mode of autograd follows.
+bool is_tracked(const c10::IValue& value);
 
 // Whether the running backward pass will add another gradient to the one for `input`.
 bool gradient_is_summed(const Tensor& input);

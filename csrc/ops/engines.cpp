@@ -60,6 +60,7 @@ void run_on(c10::Device device, const MatrixVectorView& view) { dispatch(device,
 void run_on(c10::Device device, const KeyView& view) { dispatch(device, view); }
 void run_on(c10::Device device, const KeyView& view, void* order) { dispatch(device, view, order); }
 void run_on(c10::Device device, const MatchView& view) { dispatch(device, view); }
+void run_on(c10::Device device, const PatternView& view) { dispatch(device, view); }
 
 bool mixes_dtypes(c10::Device device) { return device.is_cuda(); }
 

@@ -4,6 +4,7 @@
 #include <c10/core/Device.h>
 
 #include "core/match.h"
+#include "core/pattern.h"
 #include "core/views.h"
 
 namespace gradops {
@@ -14,6 +15,7 @@ void run_on(c10::Device device, const MatrixVectorView& view);
 void run_on(c10::Device device, const KeyView& view);
 void run_on(c10::Device device, const KeyView& view, void* order);
 void run_on(c10::Device device, const MatchView& view);
+void run_on(c10::Device device, const PatternView& view);
 
 // Whether the device's slice engine takes 16-bit norms, and converts between 16 bits and float32.
 bool mixes_dtypes(c10::Device device);

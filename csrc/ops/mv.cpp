@@ -6,6 +6,8 @@
 #include "ops/checks.h"
 #include "ops/engines.h"
 #include "ops/operators.h"
+#include "ops/sparse_mv.h"
+#include "ops/sparse_values.h"
 #include "ops/tensor_views.h"
 
 namespace gradops {
@@ -13,21 +15,37 @@ namespace {
 
 using OutputMask = std::array<bool, 2>;
 
-Tensor mv_kernel(const Tensor& mat, const Tensor& vec) { return at::mv(mat, vec); }
+void check_matrix(const Checks& check, Argument mat) {
+  check.rank(mat, 2);
+  const at::ScalarType type = mat.tensor.scalar_type();
+  if (type != at::kComplexFloat && type != at::kComplexDouble) check.floating(mat);
+}
+
+void check_vector(const Checks& check, Argument vector, Argument mat, int dim) {
+  check.strided(vector);
+  check.shape(vector, mat.tensor.sym_sizes().slice(dim, 1));
+  check.same_dtype(vector, mat);
+  check.same_device(vector, mat);
+}
+
+Tensor mv_kernel(const Tensor& mat, const Tensor& vec) {
+  if (mat.layout() == at::kStrided) return at::mv(mat, vec);
+  const Checks check("mv");
+  check_matrix(check, {"input", mat});
+  check_vector(check, {"vec", vec}, {"input", mat}, 1);
+  return check.blaming("the indices of input",
+                       [&] { return sparse_mv(check, {"input", mat}, vec); });
+}
 
 std::tuple<Tensor, Tensor> mv_grad_kernel(const Tensor& grad, const Tensor& mat, const Tensor& vec,
                                           OutputMask wanted) {
   const Checks check("mv_grad");
-  const Argument model{"mat", mat};
-  check.strided(model);
-  check.rank(model, 2);
-  if (mat.scalar_type() != at::kComplexFloat && mat.scalar_type() != at::kComplexDouble)
-    check.floating(model);
-  for (const auto& [vector, dim] : {std::pair{Argument{"grad", grad}, 0}, {{"vec", vec}, 1}}) {
-    check.strided(vector);
-    check.shape(vector, mat.sym_sizes().slice(dim, 1));
-    check.same_dtype(vector, model);
-    check.same_device(vector, model);
+  check_matrix(check, {"mat", mat});
+  check_vector(check, {"grad", grad}, {"mat", mat}, 0);
+  check_vector(check, {"vec", vec}, {"mat", mat}, 1);
+  if (mat.layout() != at::kStrided) {
+    const Tensors results = sparse_mv_grad(check, grad, mat, vec, wanted);
+    return {results[0], results[1]};
   }
 
   Tensor grad_mat = wanted[0] ? at::empty_symint(mat.sym_sizes(), mat.options()) : Tensor();
@@ -68,6 +86,8 @@ const Derivative kMvDerivative{
       const Tensor grad = strided_grad(grads[0]);
       auto [grad_mat, grad_vec] =
           kMvGrad(grad, call.tensor(0), call.tensor(1), {call.needs(0), call.needs(1)});
+      if (grad_mat.defined() && grad_mat.layout() != at::kStrided)
+        grad_mat = addable_gradient(grad_mat, call.tensor(0));
       return {std::move(grad_mat), std::move(grad_vec)};
     },
     [](const Call& call, const Tensors& tangents) -> Tensors {
@@ -98,6 +118,13 @@ const Derivative kMvGradDerivative{
                                         : Tensor(),
               call.outputs[1].defined() ? adjoint_times(mat, t[0]) + adjoint_times(t[1], grad)
                                         : Tensor()};
+    },
+    [](c10::ArrayRef<c10::IValue> arguments) -> Tensors {
+      const Tensor& mat = arguments[1].toTensor();
+      if (mat.layout() == at::kStrided) return {};
+      const auto [grad_mat, grad_vec] = mv_grad_kernel(
+          arguments[0].toTensor(), mat, arguments[2].toTensor(), arguments[3].to<OutputMask>());
+      return {grad_mat, grad_vec};
     }};
 
 }  // namespace

@@ -1,6 +1,8 @@
 #include "ops/segments.h"
 
+#include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/searchsorted.h>
 #include <c10/util/accumulate.h>
 
 #include "cuda/tuning.h"
@@ -227,6 +229,15 @@ Extents extents_of(const Segments& segments) {
 }
 
 }  // namespace
+
+std::tuple<Tensor, Tensor> sort_index(const Tensor& index, const c10::SymInt& bound) {
+  return kSortIndex(index, bound);
+}
+
+Tensor offsets_of_sorted(const Tensor& index, const c10::SymInt& groups) {
+  const Tensor each = at::arange(c10::Scalar(groups + 1), index.options());
+  return at::searchsorted(index.contiguous(), each, index.scalar_type() == at::kInt);
+}
 
 Segments Segments::with_equal_keys(KeyView view, const Tensor& values, SoftmaxKind kind) {
   if (!suits_table(values, 0, view.bound))

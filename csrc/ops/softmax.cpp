@@ -112,11 +112,12 @@ SoftmaxDerivatives<Slices> of_gradient(const Call& call) {
   return Slices{call[2].toInt(), {kLog, kLog && call[4].toBool()}}.at(call.tensor(1));
 }
 
-Tensor sparse_log_softmax_grad(c10::ArrayRef<c10::IValue> arguments) {
+Tensors sparse_log_softmax_grad(c10::ArrayRef<c10::IValue> arguments) {
   const Tensor& out = arguments[1].toTensor();
   if (out.layout() == at::kStrided) return {};
-  return log_softmax_grad_kernel(arguments[0].toTensor(), out, arguments[2].toInt(),
-                                 arguments[3].toOptional<at::ScalarType>(), arguments[4].toBool());
+  return {log_softmax_grad_kernel(arguments[0].toTensor(), out, arguments[2].toInt(),
+                                  arguments[3].toOptional<at::ScalarType>(),
+                                  arguments[4].toBool())};
 }
 
 template <bool kLog>

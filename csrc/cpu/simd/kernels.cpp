@@ -4,6 +4,7 @@
 #endif
 
 #include "cpu/simd/blocks.h"
+#include "cpu/simd/heads.h"
 #include "cpu/simd/matrices.h"
 
 #define GRADOPS_QUOTE(name) #name
@@ -45,8 +46,14 @@ MatrixKernels for_matrices(Dtype type, bool complex) {
   });
 }
 
+PatternKernels for_patterns(const PatternView& view) {
+  return with_dtype(view.type,
+                    [&](auto element) { return HeadKernels<decltype(element)>::of(view); });
+}
+
 }  // namespace
 
-const InstructionSet kKernels{GRADOPS_NAME(GRADOPS_ISA), for_slices, for_segments, for_matrices};
+const InstructionSet kKernels{GRADOPS_NAME(GRADOPS_ISA), for_slices, for_segments, for_matrices,
+                              for_patterns};
 
 }  // namespace gradops::cpu::GRADOPS_ISA

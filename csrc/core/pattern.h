@@ -1,0 +1,120 @@
+// Work on the entries of a sparsity pattern, and how its lines are cut so that none holds up the
+// rest. Strides count elements.
+#pragma once
+
+#include "core/common.h"
+
+namespace gradops {
+
+// A pattern grouped by rows or by columns. The arrays are contiguous, and are not trusted.
+struct Lines {
+  IndexArray offsets;   // [count + 1]
+  IndexArray partners;  // [entries]: each entry's other coordinate
+  IndexArray order;     // if not null, the lines' i-th entry has its values at order[i]
+  int64_t count = 0, partner_count = 0, entries = 0;
+
+  GRADOPS_INLINE bool line_is_valid(int64_t line, int64_t begin, int64_t end) const {
+    return begin >= 0 && begin <= end && end <= entries && (line > 0 || begin == 0) &&
+           (line + 1 < count || end == entries);
+  }
+};
+
+// [batch, index, head, width], where `index` is a line, a partner or an entry and `width` is
+// contiguous.
+struct HeadOperand {
+  void* data = nullptr;
+  int64_t batch = 0, index = 0, head = 0;
+  int64_t width = 0;
+  bool wide = false;  // in the accumulation type; only values of entries may be
+};
+
+enum class PatternJob : uint8_t {
+  kDots,            // scores = queries · keys
+  kSums,            // result = factor * sum(given * values)
+  kDropoutFactors,  // weights = what dropout multiplies each entry by
+  kAttention,       // result and stats, from queries, keys, values and the bias `given`
+  kAttentionGrad,   // result = the queries' gradient; scores and weights for the columns' sums
+};
+
+// The widest head that is held at once. Attention takes no wider one.
+constexpr int kMostHeadWidth = 256;
+
+struct PatternView {
+  PatternJob job{};
+  Dtype type{};
+  Lines lines;
+  int64_t batches = 1, heads = 1;
+  HeadOperand queries, grad, out, stats, result;  // by line; `stats` is the peak and 1 / sum
+  HeadOperand keys, values;                       // by partner
+  HeadOperand given, scores, weights;             // by entry; only `given` is read
+  // An additive score is leaky_relu(query + key + bias) with the slope `factor`; the other kind is
+  // factor * query · key + bias.
+  bool additive = false;
+  double factor = 1;
+  const int64_t* seeds = nullptr;  // one for each batch, or null without dropout
+  uint64_t drop_below = 0;         // of 2³²
+  double kept_gain = 1;
+
+  // Whether the pieces of a heavy line leave partial results.
+  bool merges() const { return job != PatternJob::kDots && job != PatternJob::kDropoutFactors; }
+};
+
+// A line with more entries than a tile is heavy. It is cut at the tiles' edges, and each tile takes
+// the piece of the heavy line that holds its first entry. That needs no plan and no atomics.
+constexpr int64_t kTileEntries = 128;
+// The pieces' partial results are merged in a tree with this many children to a node.
+constexpr int64_t kMergeWidth = 256;
+
+// Consecutive entries of one line, or none.
+struct Piece {
+  int64_t line = -1, begin = 0, end = 0;
+  int64_t tile = -1;  // set if the line is heavy
+  bool valid = true;
+
+  GRADOPS_INLINE bool exists() const { return line >= 0; }
+
+  static GRADOPS_INLINE Piece of_line(const Lines& lines, int64_t line) {
+    const int64_t begin = lines.offsets[line], end = lines.offsets[line + 1];
+    if (!lines.line_is_valid(line, begin, end)) return {-1, 0, 0, -1, false};
+    return {line, begin, end};
+  }
+  static GRADOPS_INLINE Piece of_light_line(const Lines& lines, int64_t line) {
+    const Piece whole = of_line(lines, line);
+    if (whole.end - whole.begin > kTileEntries) return {};
+    return whole;
+  }
+  // The line's first piece reaches back to its beginning.
+  static GRADOPS_INLINE Piece of_tile(const Lines& lines, int64_t tile) {
+    const int64_t edge = tile * kTileEntries;
+    const Piece whole = of_line(lines, partition_point(0, lines.count - 1, [&](int64_t line) {
+                                  return lines.offsets[line + 1] <= edge;
+                                }));
+    if (whole.end - whole.begin <= kTileEntries) return {};
+    return {whole.line, edge - whole.begin < kTileEntries ? whole.begin : edge,
+            smaller(whole.end, edge + kTileEntries), tile};
+  }
+};
+
+// The view, and the scratch memory of its heavy lines.
+struct PatternPlan {
+  PatternView view;
+  int64_t tiles = 0;          // 0 if no line can be heavy
+  int64_t* owners = nullptr;  // [tiles]: the line of each tile's piece, or -1
+  void* slots = nullptr;      // [batch][tile][head][peak, sum, result] in the accumulation type
+  int64_t merge_step = 1;     // between the slots that a merge reads
+
+  explicit PatternPlan(const PatternView& view)
+      : view(view),
+        tiles(view.lines.entries > kTileEntries ? ceil_div(view.lines.entries, kTileEntries) : 0) {}
+
+  GRADOPS_INLINE int64_t slot_width() const { return 2 + view.result.width; }
+  int64_t slot_bytes() const {
+    return view.batches * tiles * view.heads * slot_width() * size_of(accumulation_type(view.type));
+  }
+  template <class A>
+  GRADOPS_INLINE A* slot(int64_t batch, int64_t tile, int64_t head) const {
+    return static_cast<A*>(slots) + ((batch * tiles + tile) * view.heads + head) * slot_width();
+  }
+};
+
+}  // namespace gradops

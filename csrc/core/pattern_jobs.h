@@ -1,0 +1,335 @@
+// The mathematics of each PatternJob, written once for both devices.
+//
+// `Space` is whoever works on one head of one piece: a team of CUDA threads, or a CPU thread's
+// vector unit. It holds up to kMostHeadWidth numbers as `Loaded` or as a `Sum`. A warp's teams stay
+// in step for the sake of their shuffles, so a job runs on through pieces and entries that don't
+// exist, with zeros.
+#pragma once
+
+#include "core/pattern.h"
+
+#ifdef __CUDACC__
+#define GRADOPS_JOB __device__ __forceinline__
+#define GRADOPS_UNROLL _Pragma("unroll")
+#else
+#define GRADOPS_JOB GRADOPS_INLINE
+#define GRADOPS_UNROLL
+#endif
+
+namespace gradops {
+
+template <class Space>
+class PatternWorker {
+  using T = typename Space::Element;
+  using A = Acc<T>;
+  using Loaded = typename Space::Loaded;
+  using Sum = typename Space::Sum;
+  // Finite, so that the difference of two peaks is never NaN in a row of -inf.
+  static constexpr A kLowestPeak = -FloatLayout<A>::kLargest;
+
+ public:
+  GRADOPS_JOB PatternWorker(const PatternPlan& plan, const Space& space, int64_t batch,
+                            int64_t head)
+      : plan_(plan), view_(plan.view), space_(space), batch_(batch), head_(head) {}
+
+  template <PatternJob kJob, bool kAdditive>
+  GRADOPS_JOB void run(const Piece& piece) const {
+    if constexpr (kJob == PatternJob::kDots) dots(piece);
+    if constexpr (kJob == PatternJob::kSums) sums(piece);
+    if constexpr (kJob == PatternJob::kDropoutFactors) dropout_factors(piece);
+    if constexpr (kJob == PatternJob::kAttention) attend<kAdditive>(piece);
+    if constexpr (kJob == PatternJob::kAttentionGrad) attend_backward<kAdditive>(piece);
+  }
+
+  // Merges the slots below `tile`'s node, if it has one on this level of its line's tree.
+  GRADOPS_JOB void merge(int64_t tile) const {
+    const int64_t line = plan_.owners[tile], step = plan_.merge_step, reach = step * kMergeWidth;
+    if (line < 0) return;
+    const int64_t first = ceil_div(view_.lines.offsets[line], kTileEntries),
+                  end = ceil_div(view_.lines.offsets[line + 1], kTileEntries);
+    if (((tile - first) & (reach - 1)) != 0 || (step > 1 && end - first <= step)) return;
+    const Piece into{line, 0, 0, end - first <= reach ? -1 : tile};
+    const int64_t stop = smaller(tile + reach, end);
+    const bool weighs = view_.job == PatternJob::kAttention;
+    A peak = kLowestPeak;
+    for (int64_t at = tile; weighs && at < stop; at += step) peak = Space::max(peak, slot(at)[0]);
+    for_each_chunk(view_.result.width, [&](int64_t column, int width) {
+      Sum total(width);
+      A mass = 0;
+      for (int64_t at = tile; at < stop; at += step) {
+        const A gain = weighs ? Space::exp(slot(at)[0] - peak) : A{1};
+        if (weighs) mass += gain * slot(at)[1];
+        space_.add_kept(total, gain, slot(at) + 2 + column, width);
+      }
+      space_.finish_reading();
+      if (weighs) return finish_attention(into, total, peak, mass);
+      finish(into, total, column, width);
+    });
+  }
+
+ private:
+  struct Entry {
+    bool exists;
+    int64_t partner, position;  // `position` is in the caller's order
+  };
+
+  // Fetches for kBatch entries before it uses any, to keep that many loads in flight.
+  template <int kWanted, class Fetch, class Use>
+  GRADOPS_JOB void for_each_entry(const Piece& piece, Fetch fetch, Use use) const {
+    constexpr int kBatch = Space::kBatches ? kWanted : 1;
+    const Lines& lines = view_.lines;
+    const int count = static_cast<int>(piece.end - piece.begin), ways = space_.ways();
+    bool valid = true;
+    for (int first = space_.way(); space_.any(first < count); first += kBatch * ways) {
+      Entry entries[kBatch];
+      GRADOPS_UNROLL
+      for (int k = 0; k < kBatch; ++k) {
+        const int64_t at = piece.begin + (first + k * ways);
+        const bool exists = first + k * ways < count;
+        const int64_t partner = Space::index_at(lines.partners, at, exists, 0);
+        const int64_t position =
+            Space::index_at(lines.order, at, exists & (lines.order.data != nullptr), at);
+        const bool inside =
+            (static_cast<uint64_t>(partner) < static_cast<uint64_t>(lines.partner_count)) &
+            (static_cast<uint64_t>(position) < static_cast<uint64_t>(lines.entries));
+        valid &= inside | !exists;
+        entries[k] = {static_cast<bool>(exists & inside), partner, position};
+      }
+      decltype(fetch(entries[0])) fetched[kBatch];
+      GRADOPS_UNROLL
+      for (int k = 0; k < kBatch; ++k) fetched[k] = fetch(entries[k]);
+      GRADOPS_UNROLL
+      for (int k = 0; k < kBatch; ++k) use(entries[k], fetched[k]);
+    }
+    space_.require_in_range(valid);
+  }
+
+  template <class Visitor>
+  static GRADOPS_JOB void for_each_chunk(int64_t width, Visitor visit) {
+    int64_t column = 0;
+    do {
+      visit(column, static_cast<int>(smaller(width - column, kMostHeadWidth)));
+    } while ((column += kMostHeadWidth) < width);
+  }
+
+  template <class S>
+  GRADOPS_JOB S* at(const HeadOperand& operand, int64_t index) const {
+    return static_cast<S*>(operand.data) + (batch_ * operand.batch + head_ * operand.head) +
+           index * operand.index;
+  }
+  GRADOPS_JOB A* slot(int64_t tile) const { return plan_.slot<A>(batch_, tile, head_); }
+
+  GRADOPS_JOB Loaded load(const HeadOperand& operand, bool exists, int64_t index,
+                          int64_t column = 0) const {
+    const int width = static_cast<int>(smaller(operand.width - column, kMostHeadWidth));
+    return space_.load(at<const T>(operand, index) + column, exists ? width : 0);
+  }
+  GRADOPS_JOB A read(const HeadOperand& operand, bool exists, int64_t index) const {
+    if (!exists || operand.data == nullptr) return 0;
+    return operand.wide ? *at<const A>(operand, index) : Space::widen(*at<const T>(operand, index));
+  }
+  GRADOPS_JOB void write(const HeadOperand& operand, const Entry& entry, A value) const {
+    if (!entry.exists || !space_.leads()) return;
+    if (operand.wide) {
+      *at<A>(operand, entry.position) = value;
+    } else {
+      *at<T>(operand, entry.position) = Space::narrow(value);
+    }
+  }
+
+  // SplitMix64 of the entry's place, so that the backward pass can draw the same mask again.
+  GRADOPS_JOB A dropout_factor(const Entry& entry) const {
+    if (view_.seeds == nullptr) return 1;
+    const auto place = static_cast<uint64_t>(entry.position * view_.heads + head_);
+    uint64_t z = static_cast<uint64_t>(view_.seeds[batch_]) + (place + 1) * 0x9e3779b97f4a7c15U;
+    z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9U;
+    z = (z ^ z >> 27) * 0x94d049bb133111ebU;
+    return z >> 32 < view_.drop_below ? 0 : static_cast<A>(view_.kept_gain);
+  }
+
+  template <bool kSingly = false>
+  GRADOPS_JOB void finish(const Piece& piece, const Sum& total, int64_t column, int width) const {
+    if (!piece.exists() || space_.way() != 0) return;
+    if (piece.tile >= 0) return space_.store_singly(slot(piece.tile) + 2 + column, total, width);
+    T* result = at<T>(view_.result, piece.line) + column;
+    if constexpr (kSingly) return space_.store_singly(result, total, width);
+    space_.store(result, total, width);
+  }
+
+  GRADOPS_JOB void finish_attention(const Piece& piece, Sum& total, A peak, A mass) const {
+    if (!piece.exists()) return;
+    const bool whole = piece.tile < 0;
+    const A inverse = mass == 0 ? 0 : 1 / mass;
+    if (whole) space_.scale(total, inverse);
+    finish(piece, total, 0, static_cast<int>(view_.result.width));
+    if (!space_.leads()) return;
+    A* stats = whole ? at<A>(view_.stats, piece.line) : slot(piece.tile);
+    stats[0] = peak;
+    stats[1] = whole ? inverse : mass;
+  }
+
+  GRADOPS_JOB void dots(const Piece& piece) const {
+    const Loaded query = load(view_.queries, piece.exists(), piece.line);
+    for_each_entry<4>(
+        piece, [&](const Entry& entry) { return load(view_.keys, entry.exists, entry.partner); },
+        [&](const Entry& entry, const Loaded& key) {
+          A dot = space_.dot(query, key);
+          for (int64_t column = kMostHeadWidth; column < view_.keys.width;
+               column += kMostHeadWidth) {
+            dot += space_.dot(load(view_.queries, entry.exists, piece.line, column),
+                              load(view_.keys, entry.exists, entry.partner, column));
+          }
+          write(view_.scores, entry, dot);
+        });
+  }
+
+  GRADOPS_JOB void sums(const Piece& piece) const {
+    struct Term {
+      Loaded value;
+      A weight;
+    };
+    for_each_chunk(view_.result.width, [&](int64_t column, int width) {
+      Sum total(width);
+      for_each_entry<4>(
+          piece,
+          [&](const Entry& entry) {
+            return Term{load(view_.values, entry.exists, entry.partner, column),
+                        read(view_.given, entry.exists, entry.position)};
+          },
+          [&](const Entry&, const Term& term) { space_.add(total, term.weight, term.value); });
+      space_.join_ways(total);
+      space_.scale(total, static_cast<A>(view_.factor));
+      finish(piece, total, column, width);
+    });
+  }
+
+  GRADOPS_JOB void dropout_factors(const Piece& piece) const {
+    for_each_entry<1>(
+        piece, [&](const Entry& entry) { return dropout_factor(entry); },
+        [&](const Entry& entry, A factor) { write(view_.weights, entry, factor); });
+  }
+
+  // A query or a key: one number if the score is additive.
+  template <bool kAdditive>
+  GRADOPS_JOB auto load_scored(const HeadOperand& operand, bool exists, int64_t index) const {
+    if constexpr (kAdditive) {
+      return read(operand, exists, index);
+    } else {
+      return load(operand, exists, index);
+    }
+  }
+
+  template <class Key>
+  struct Neighbour {
+    Key key;
+    Loaded value;
+    A bias;
+  };
+  struct Score {
+    A value, slope;  // with respect to the bias
+  };
+
+  GRADOPS_JOB Score score_of(A query, const Neighbour<A>& neighbour) const {
+    const A sum = query + neighbour.key + neighbour.bias;
+    const A slope = sum > 0 ? A{1} : static_cast<A>(view_.factor);
+    return {Space::product(sum, slope), slope};
+  }
+  GRADOPS_JOB Score score_of(const Loaded& query, const Neighbour<Loaded>& neighbour) const {
+    const A dot = space_.dot(query, neighbour.key);
+    return {Space::product(dot, static_cast<A>(view_.factor)) + neighbour.bias, 1};
+  }
+
+  // Calls `use(entry, neighbour, score)`. Both passes must get the same bits for a score.
+  template <bool kAdditive, class Use>
+  GRADOPS_JOB void for_each_score(const Piece& piece, Use use) const {
+    auto query = load_scored<kAdditive>(view_.queries, piece.exists(), piece.line);
+    using Fetched = Neighbour<decltype(query)>;
+    for_each_entry<(kAdditive || sizeof(T) == 2 ? 4 : 2)>(
+        piece,
+        [&](const Entry& entry) {
+          return Fetched{load_scored<kAdditive>(view_.keys, entry.exists, entry.partner),
+                         load(view_.values, entry.exists, entry.partner),
+                         read(view_.given, entry.exists, entry.position)};
+        },
+        [&](const Entry& entry, const Fetched& neighbour) {
+          use(entry, neighbour, score_of(query, neighbour));
+        });
+  }
+
+  // An online softmax: the sums so far are rescaled whenever the peak rises.
+  template <bool kAdditive>
+  GRADOPS_JOB void attend(const Piece& piece) const {
+    Sum total(static_cast<int>(view_.result.width));
+    A peak = kLowestPeak, mass = 0;
+    for_each_score<kAdditive>(piece, [&](const Entry& entry, const auto& neighbour, Score score) {
+      const bool rises = entry.exists && score.value > peak;
+      const A lower = Space::exp(rises ? peak - score.value : score.value - peak);
+      // An infinite peak gives NaN, as a dense softmax does.
+      const A weight = !entry.exists ? 0 : rises ? 1 + (score.value - score.value) : lower;
+      if (rises) {
+        peak = score.value;
+        mass *= lower;
+        space_.scale(total, lower);
+      }
+      mass += weight;
+      space_.add(total, weight * dropout_factor(entry), neighbour.value);
+    });
+    finish_attention(piece, total, peak, mass);
+  }
+
+  template <bool kAdditive>
+  GRADOPS_JOB void attend_backward(const Piece& piece) const {
+    const Loaded grad = load(view_.grad, piece.exists(), piece.line);
+    const A* stats = at<const A>(view_.stats, piece.line);
+    const A peak = piece.exists() ? stats[0] : 0, inverse = piece.exists() ? stats[1] : 0;
+    // The sum over the row of each weight times its gradient.
+    const A mean = space_.dot(grad, load(view_.out, piece.exists(), piece.line));
+    const int width = static_cast<int>(view_.result.width);
+    Sum total(width);
+    for_each_score<kAdditive>(piece, [&](const Entry& entry, const auto& neighbour, Score score) {
+      const A weight = Space::exp(score.value - peak) * inverse, kept = dropout_factor(entry);
+      const A weight_grad = kept * space_.dot(grad, neighbour.value);
+      const A score_grad = entry.exists ? weight * (weight_grad - mean) * score.slope : 0;
+      write(view_.weights, entry, weight * kept);
+      write(view_.scores, entry, score_grad);
+      if constexpr (kAdditive) {
+        space_.add_to_first(total, score_grad);
+      } else {
+        space_.add(total, score_grad * static_cast<A>(view_.factor), neighbour.key);
+      }
+    });
+    finish<kAdditive>(piece, total, 0, width);
+  }
+
+  const PatternPlan& plan_;
+  const PatternView& view_;
+  const Space& space_;
+  const int64_t batch_, head_;
+};
+
+template <PatternJob kChosen, bool kChosenAdditive = false>
+struct JobKind {
+  static constexpr PatternJob kJob = kChosen;
+  static constexpr bool kAdditive = kChosenAdditive;
+  static constexpr bool kAttends = kJob >= PatternJob::kAttention;
+};
+
+template <class Visitor>
+auto with_pattern_job(const PatternView& view, Visitor visit) {
+  switch (view.job) {
+    case PatternJob::kDots:
+      return visit(JobKind<PatternJob::kDots>{});
+    case PatternJob::kSums:
+      return visit(JobKind<PatternJob::kSums>{});
+    case PatternJob::kDropoutFactors:
+      return visit(JobKind<PatternJob::kDropoutFactors>{});
+    case PatternJob::kAttention:
+      if (view.additive) return visit(JobKind<PatternJob::kAttention, true>{});
+      return visit(JobKind<PatternJob::kAttention>{});
+    default:
+      if (view.additive) return visit(JobKind<PatternJob::kAttentionGrad, true>{});
+      return visit(JobKind<PatternJob::kAttentionGrad>{});
+  }
+}
+
+}  // namespace gradops

@@ -1,0 +1,82 @@
+#include "ops/sparse_mv.h"
+
+#include <ATen/ops/complex.h>
+#include <ATen/ops/imag.h>
+#include <ATen/ops/real.h>
+#include <ATen/ops/view_as_complex.h>
+#include <ATen/ops/view_as_real.h>
+
+#include "ops/pattern_products.h"
+#include "ops/sparse_parts.h"
+#include "ops/sparse_values.h"
+
+namespace gradops {
+namespace {
+
+// [n, 1, 1], or [n, 1, 2] for the parts of complex numbers.
+Tensor as_features(const Tensor& vector) {
+  return (vector.is_complex() ? at::view_as_real(vector.resolve_conj()) : vector.unsqueeze(1))
+      .unsqueeze(1);
+}
+
+Tensor times_i(const Tensor& x) { return x.mul(c10::complex<double>(0, 1)); }
+
+class SparseMatrix {
+ public:
+  SparseMatrix(const Checks& check, Argument given)
+      : matrix_(coalesced(check, given)), parts_(matrix_) {
+    TORCH_CHECK(parts_.dense_dims == 0, check.op, ": ", given.name,
+                " must have two sparse dims, but has ", parts_.dense_dims, " dense dims");
+    const Tensor partners = parts_.compressed() ? parts_.indices : parts_.indices.select(0, 1);
+    const Tensor offsets = parts_.compressed()
+                               ? parts_.offsets
+                               : offsets_of_sorted(parts_.indices.select(0, 0), parts_.shape[0]);
+    arrays_ = {offsets.contiguous(), partners.contiguous(), partners.new_empty({0})};
+  }
+
+  // The matrix, or its adjoint, times `vector`.
+  Tensor times(const Tensor& vector, bool adjoint) const {
+    const Pattern stored(arrays_);
+    const Pattern lines =
+        adjoint == by_columns() ? stored : stored.transposed(parts_.shape[by_columns() ? 0 : 1]);
+    const Tensor values = values_at(matrix_, matrix_).unsqueeze(1), x = as_features(vector);
+    if (!values.is_complex()) return spmm(lines, values, x).flatten();
+    const auto part = [&](const Tensor& weights) {
+      return at::view_as_complex(spmm(lines, weights, x).squeeze(1));
+    };
+    return part(at::real(values)).add(times_i(part(at::imag(values))), adjoint ? -1 : 1);
+  }
+
+  // outer(left, conj(right)) at the stored entries.
+  Tensor outer(const Tensor& left, const Tensor& right) const {
+    const auto dots = [&](const Tensor& across) {
+      const Tensor a = as_features(left), b = as_features(across);
+      return sddmm(Pattern(arrays_), by_columns() ? b : a, by_columns() ? a : b).flatten();
+    };
+    return sparse_like(
+        matrix_, left.is_complex() ? at::complex(dots(right), dots(times_i(right))) : dots(right));
+  }
+
+ private:
+  bool by_columns() const { return parts_.layout == at::kSparseCsc; }
+
+  Tensor matrix_;
+  SparseParts parts_;
+  Tensors arrays_;
+};
+
+}  // namespace
+
+Tensor sparse_mv(const Checks& check, Argument mat, const Tensor& vec) {
+  return SparseMatrix(check, mat).times(vec, false);
+}
+
+Tensors sparse_mv_grad(const Checks& check, const Tensor& grad, const Tensor& mat,
+                       const Tensor& vec, std::array<bool, 2> wanted) {
+  const SparseMatrix matrix(check, {"mat", mat});
+  return {wanted[0] ? matrix.outer(grad, vec) : Tensor(),
+          wanted[1] ? check.blaming("the indices of mat", [&] { return matrix.times(grad, true); })
+                    : Tensor()};
+}
+
+}  // namespace gradops
