@@ -1,4 +1,4 @@
-"""Train the graph attention network of Veličković et al. (2018) with `segment_softmax`.
+"""Train the graph attention network of Veličković et al. (2018) with `gat_attention`.
 
     python examples/gat.py [--graph FILE.npz] [--epochs N] [--seed S] [--device D]
 
@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import torch_gradops
+from torch_gradops import Pattern, gat_attention, spmm
 
 HEADS = 8
 HEAD_WIDTH = 8
@@ -37,21 +37,13 @@ FILE_KEYS = (
 
 @dataclass
 class Graph:
-    """Edges sorted by target, with self-loops, and row-normalised sparse features."""
+    """Edges with self-loops, and row-normalised sparse features."""
 
-    ptr: Tensor
-    target: Tensor
-    source: Tensor
-    feature_node: Tensor
-    feature_column: Tensor
-    feature_value: Tensor
-    num_features: int
+    edges: Pattern
+    features: Pattern
+    feature_values: Tensor
     labels: Tensor
     splits: dict[str, Tensor]
-
-    @property
-    def num_nodes(self) -> int:
-        return len(self.labels)
 
 
 def offsets_of(sorted_rows: Tensor, num_rows: int) -> Tensor:
@@ -109,13 +101,9 @@ def build_graph(arrays: Arrays, device: torch.device) -> Graph:
     value = arrays["x_data"].float()
     row_sum = value.new_zeros(nodes).index_add_(0, feature_node, value.abs())
     return Graph(
-        ptr=offsets_of(edges // nodes, nodes),
-        target=edges // nodes,
-        source=edges % nodes,
-        feature_node=feature_node,
-        feature_column=arrays["x_indices"].long(),
-        feature_value=value / row_sum.clamp_min(1e-12)[feature_node],
-        num_features=int(arrays["x_shape"][1]),
+        edges=Pattern.from_coo(edges // nodes, edges % nodes, (nodes, nodes)),
+        features=Pattern.from_coo(feature_node, arrays["x_indices"], arrays["x_shape"].tolist()),
+        feature_values=value / row_sum.clamp_min(1e-12)[feature_node],
         labels=arrays["y"].long(),
         splits={split: arrays[f"{split}_mask"].nonzero().flatten() for split in SPLITS},
     )
@@ -124,10 +112,6 @@ def build_graph(arrays: Arrays, device: torch.device) -> Graph:
 def glorot(*shape: int, fan_in: int, fan_out: int) -> nn.Parameter:
     bound = math.sqrt(6 / (fan_in + fan_out))
     return nn.Parameter(torch.empty(shape).uniform_(-bound, bound))
-
-
-def sum_by_node(values: Tensor, node: Tensor, num_nodes: int) -> Tensor:
-    return values.new_zeros(num_nodes, *values.shape[1:]).index_add_(0, node, values)
 
 
 class Attention(nn.Module):
@@ -141,13 +125,13 @@ class Attention(nn.Module):
         self.bias = nn.Parameter(torch.zeros(heads, width))
         self.dropout = nn.Dropout(DROPOUT)
 
-    def forward(self, features: Tensor, graph: Graph) -> Tensor:
-        target_score = (features * self.target_weight).sum(-1).index_select(0, graph.target)
-        source_score = (features * self.source_weight).sum(-1).index_select(0, graph.source)
-        scores = F.leaky_relu(target_score + source_score + self.score_bias, 0.2)
-        weights = self.dropout(torch_gradops.segment_softmax(scores, ptr=graph.ptr))
-        messages = weights.unsqueeze(-1) * self.dropout(features).index_select(0, graph.source)
-        return sum_by_node(messages, graph.target, graph.num_nodes) + self.bias
+    def forward(self, features: Tensor, edges: Pattern) -> Tensor:
+        target_score = (features * self.target_weight).sum(-1) + self.score_bias
+        source_score = (features * self.source_weight).sum(-1)
+        values = self.dropout(features)
+        dropout_p = DROPOUT if self.training else 0.0
+        mean = gat_attention(target_score, source_score, values, edges, dropout_p=dropout_p)
+        return mean + self.bias
 
 
 class GAT(nn.Module):
@@ -164,14 +148,13 @@ class GAT(nn.Module):
 
     def project_inputs(self, graph: Graph) -> Tensor:
         # Each head drops its own inputs. Dropping a zero changes nothing, so zeros are skipped.
-        value = self.dropout(graph.feature_value[:, None, None].expand(-1, HEADS, 1))
-        terms = value * self.hidden_weight.index_select(0, graph.feature_column)
-        return sum_by_node(terms, graph.feature_node, graph.num_nodes)
+        values = self.dropout(graph.feature_values[:, None].expand(-1, HEADS))
+        return spmm(graph.features, values, self.hidden_weight)
 
     def forward(self, graph: Graph) -> Tensor:
-        hidden = F.elu(self.hidden_attention(self.project_inputs(graph), graph)).flatten(1)
+        hidden = F.elu(self.hidden_attention(self.project_inputs(graph), graph.edges)).flatten(1)
         projected = self.dropout(hidden) @ self.output_weight
-        logits: Tensor = self.output_attention(projected.unsqueeze(1), graph)
+        logits: Tensor = self.output_attention(projected.unsqueeze(1), graph.edges)
         return logits.squeeze(1)
 
 
@@ -235,10 +218,11 @@ def main() -> None:
         parser.error(f"cannot use {args.graph}: {error}")
     device = torch.device(args.device)
     graph = build_graph(arrays, device)
-    print(f"{graph.num_nodes} nodes, {len(graph.source)} edges with self-loops, on {device}")
+    nodes, features = graph.features.shape
+    print(f"{nodes} nodes, {graph.edges.nnz} edges with self-loops, on {device}")
 
     torch.manual_seed(args.seed)
-    model = GAT(graph.num_features, int(graph.labels.max()) + 1).to(device)
+    model = GAT(features, int(graph.labels.max()) + 1).to(device)
     train(model, graph, args.epochs)
     print(f"test accuracy: {evaluate(model, graph, 'test')[1]:.3f}")
 
