@@ -1,7 +1,8 @@
 """Time torch_gradops against the memory limit and its peers, and check it against float64.
 
 Each line gives our median time, its percentage of the limit / the target, the speed-up over the
-best peer, the error and the verdict. The exit status is 1 if a case was wrong or raised.
+best peer, our peak extra memory and that peer's where it is measured, the error and the verdict.
+The exit status is 1 if a case was wrong or raised.
 """
 
 import argparse

@@ -41,6 +41,11 @@ class Target:
     best_peer_ratio: float = 0.97
     # The least speed-up over the fastest of the peers whose name starts with the key.
     peer_ratios: Mapping[str, float] = field(default_factory=dict)
+    max_error_over_eager: float | None = 2.0
+    # These two need a problem that measures memory.
+    peak_bytes: int | None = None
+    # The least factor by which the named peer's peak exceeds ours.
+    peer_memory_ratios: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,7 @@ class Problem:
     # Each value does a peer's untimed set-up and returns the call to time.
     peers: Mapping[str, Callable[[], Call]]
     wall_clock: bool = False
+    measures_memory: bool = False
 
 
 @dataclass(frozen=True)

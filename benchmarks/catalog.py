@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from benchmarks.case import Case, Settings, dtype_name
-from benchmarks.suites import cpu, gpu_dense, gpu_sparse, small, sweeps
+from benchmarks.suites import attention, cpu, gpu_dense, gpu_sparse, small, sweeps
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 DTYPE_NAMES = tuple(map(dtype_name, DTYPES))
@@ -17,6 +17,7 @@ def all_cases(settings: Settings) -> Iterator[Case]:
     """The sweeps come last, so that a time budget cuts them first."""
     if settings.suite == "cpu":
         yield from cpu.cases(settings)
+        yield from attention.cpu_cases(settings)
         yield from small.cases(settings)
         return
     yield from gpu_dense.gradient_cases(settings, DTYPES)
@@ -24,6 +25,7 @@ def all_cases(settings: Settings) -> Iterator[Case]:
     yield from small.cases(settings)
     yield from gpu_dense.strided_cases(settings, DTYPES)
     yield from gpu_dense.drop_in_cases(settings, DTYPES)
+    yield from attention.gpu_cases(settings, DTYPES)
     yield from sweeps.cases(settings, DTYPES)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from benchmarks.case import Call, Case, Problem
+from benchmarks.memory import peak_extra_bytes
 from benchmarks.peers import is_installed
 from benchmarks.timing import EventClock, Measurement, WallClock, copy_bandwidth
 from benchmarks.verdict import Row, judge
@@ -91,7 +92,11 @@ class Harness:
                     continue
                 try:
                     if name not in clocks:
-                        clocks[name] = clock_type(entrants[name](), self.device)
+                        call = entrants[name]()
+                        clocks[name] = clock_type(call, self.device)
+                        # After the clock's warm-up, so that compiling and tuning don't count.
+                        if problem.measures_memory:
+                            measurement.peak_bytes = peak_extra_bytes(call, self.device)
                     error_of = problem.error if check and name != CPU_LIMIT else None
                     _add_sample(measurement, clocks[name], error_of)
                 except Exception as error:

@@ -116,6 +116,13 @@ def graph_files(directory: Path | None) -> list[Path]:
     return sorted([*directory.glob("*.npz"), *directory.glob("*.mtx")]) if directory else []
 
 
+def file_entries(path: Path) -> int:
+    if path.suffix != ".npz":
+        return file_pattern(path, torch.device("cpu")).nnz
+    with np.load(path, allow_pickle=False) as file:
+        return int(file["indptr"][-1])
+
+
 @cache
 def file_pattern(path: Path, device: torch.device) -> Pattern:
     """Reads an `.npz` of `indptr`, `indices` and `shape`, or a Matrix Market coordinate file."""

@@ -11,15 +11,24 @@ from torch import Tensor
 
 from benchmarks.case import Call
 
-PEER_NAMES = ("eager", "compiled", "liger", "stock_coo", "pyg_ptr", "pyg_index")
-_PACKAGES = {"liger": "liger_kernel", "pyg_ptr": "torch_geometric", "pyg_index": "torch_geometric"}
+_PYG = ("pyg_ptr", "pyg_index", "pyg_gatconv")
+PEER_NAMES = (
+    "eager",
+    "compiled",
+    "liger",
+    "stock_coo",
+    *_PYG,
+    "cusparse",
+    "cusparse_deterministic",
+)
+_PACKAGES = {"liger": "liger_kernel", **dict.fromkeys(_PYG, "torch_geometric")}
 
 
 def is_installed(peer: str) -> bool:
     return peer not in _PACKAGES or importlib.util.find_spec(_PACKAGES[peer]) is not None
 
 
-def compiled(formula: Callable[..., Any], *args: Any) -> Call:
+def compiled(formula: Callable[..., Any], *args: Any) -> Callable[..., Any]:
     """With `fullgraph`, whatever would fall back to eager raises instead."""
     dynamo: Any = importlib.import_module("torch._dynamo.config")
     inductor: Any = importlib.import_module("torch._inductor.config")

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from benchmarks.case import Settings
+from benchmarks.memory import format_bytes
 from benchmarks.verdict import Row
 
 PACKAGES = ("torch", "triton", "torch_geometric", "liger_kernel")
@@ -47,6 +48,12 @@ def describe_run(settings: Settings, bandwidth: float | None) -> dict[str, Any]:
     }
 
 
+def format_peaks(row: Row) -> str:
+    """Our peak extra memory, then the fastest peer's; empty if it was not measured."""
+    results = row["ours"], row["peers"].get(row["best_peer"], {})
+    return " vs ".join(format_bytes(r["peak_bytes"]) for r in results if "peak_bytes" in r)
+
+
 def format_row(row: Row, name_width: int = 0) -> str:
     name = row["name"].ljust(name_width)
     if row["status"] == "FAIL":
@@ -58,9 +65,10 @@ def format_row(row: Row, name_width: int = 0) -> str:
     notes += [f"unchecked: {item}" for item in row["unchecked"] if not item.endswith("best peer")]
     notes += [f"{key} failed" for key, result in row["peers"].items() if "failure" in result]
     notes += ["waits for device"] * row["ours"]["waits_for_device"]
+    peaks = f"peak {text} " if (text := format_peaks(row)) else ""
     return (
         f"{name} {row['ours']['median_us']:8.1f}us {row['percent']:5.1f}%/{goal:<2} {peer:>16} "
-        f"err {row['ours']['error']:.1e} {row['status']} {'; '.join(notes)}"
+        f"{peaks}err {row['ours']['error']:.1e} {row['status']} {'; '.join(notes)}"
     ).rstrip()
 
 

@@ -10,6 +10,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from benchmarks.report import format_peaks
 from benchmarks.verdict import Row
 
 SECTION = re.compile(r"(<!-- results: (?P<cases>.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -34,12 +35,16 @@ def _cell(row: Row | None) -> str:
     if row["status"] in ("FAIL", "WRONG"):
         return str(row["status"])
     parts = []
-    if row["target"]["percent"] is not None or not row["best_peer"]:
+    peaks = format_peaks(row)
+    if peaks:
+        # Such a case is a chain of operators, whose time says more than its share of the limit.
+        parts.append(f"{row['ours']['median_us'] / 1e3:.2f} ms")
+    elif row["target"]["percent"] is not None or not row["best_peer"]:
         goal = "" if row["target"]["percent"] is None else f"/{row['target']['percent']:g}"
         parts.append(f"{row['percent']:.0f}{goal}")
     if row["best_peer"]:
         parts.append(f"{row['ratio']:.2f}×" if row["ratio"] < 10 else f"{row['ratio']:.0f}×")
-    text = ", ".join(parts)
+    text = ", ".join([*parts, peaks] if peaks else parts)
     return f"**{text}**" if row["status"] == "MISS" else text
 
 

@@ -28,6 +28,7 @@ class Measurement:
     # The call waits for the device, so some host time lies inside the events.
     waits_for_device: bool = False
     failure: str | None = None
+    peak_bytes: int | None = None
 
     @property
     def median(self) -> float:
@@ -44,6 +45,7 @@ class Measurement:
             "samples": len(self.seconds),
             "error": self.error,
             "waits_for_device": self.waits_for_device,
+            **({} if self.peak_bytes is None else {"peak_bytes": self.peak_bytes}),
         }
 
 

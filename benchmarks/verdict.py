@@ -1,21 +1,36 @@
 """Compares measurements with a case's target.
 
 A row's status is PASS, MISS (right, but short of a target), WRONG (outside the dtype's tolerance)
-or FAIL (it raised). `unchecked` lists the conditions whose peer did not run.
+or FAIL (it raised). `unchecked` lists the conditions whose peer did not run, and those on
+memory where the device keeps no count.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
 import torch
 
 from benchmarks.accuracy import TOLERANCES
-from benchmarks.case import Case, Problem
+from benchmarks.case import Case, Problem, Target
+from benchmarks.memory import format_bytes
 from benchmarks.timing import Measurement
 
 Row = dict[str, Any]
-MAX_ERROR_OVER_EAGER = 2.0
+
+
+def _memory_conditions(
+    target: Target, ours: Measurement, peers: Mapping[str, Measurement]
+) -> Iterator[tuple[str, bool | None]]:
+    """Each condition, and whether it holds if that is known."""
+    peak = ours.peak_bytes
+    if target.peak_bytes is not None:
+        condition = f"peak <= {format_bytes(target.peak_bytes)}"
+        yield condition, None if peak is None else peak <= target.peak_bytes
+    for name, ratio in target.peer_memory_ratios.items():
+        theirs = peers[name].peak_bytes if name in peers else None
+        condition = f"peak <= 1/{ratio:g} of {name}'s"
+        yield condition, None if peak is None or theirs is None else ratio * peak <= theirs
 
 
 def judge(
@@ -37,11 +52,17 @@ def judge(
             unchecked.append(condition)
         elif min(reached) < needed:
             misses.append(condition)
+    for condition, holds in _memory_conditions(target, ours, peers):
+        if holds is None:
+            unchecked.append(condition)
+        elif not holds:
+            misses.append(condition)
     # In float64 the reference is no more exact than the contestants.
     comparable = "eager" in ratios and problem.dtype != torch.float64
     eager_error = peers["eager"].error if comparable else None
-    if eager_error is not None and ours.error > MAX_ERROR_OVER_EAGER * eager_error:
-        misses.append(f"err <= {MAX_ERROR_OVER_EAGER:g}x eager's {eager_error:.1e}")
+    factor = target.max_error_over_eager
+    if factor is not None and eager_error is not None and ours.error > factor * eager_error:
+        misses.append(f"err <= {factor:g}x eager's {eager_error:.1e}")
 
     wrong = ours.error > TOLERANCES[problem.dtype]
     return {
