@@ -108,6 +108,18 @@ def test_huge_csr_from_learned_values(device):
     assert_values(v.grad, DX[3:] * n)
 
 
+@layouts
+def test_sparse_mv(device, dtype, layout):
+    x = matrix(X, layout, device, dtype).requires_grad_()
+    vec = torch.tensor([1, 2, 3, 4], device=device, dtype=dtype, requires_grad=True)
+    out = tg.mv(x, vec)
+    grad_x, grad_vec = torch.autograd.grad(out, (x, vec), vec.new_tensor([1, 2, 3]))
+    assert grad_x.layout == layout
+    assert_values(out, [17, 0, -0.5])
+    assert_values(grad_x, [1, 2, 4, 6, 9])
+    assert_values(grad_vec, [1, 3.5, -1.5, 3])
+
+
 def normalized(function, x, grad, device, dtype=torch.float32):
     x, grad = (torch.tensor(t, device=device, dtype=dtype) for t in (x, grad))
     return forward_backward(lambda t: function(t, dim=0), x, grad)

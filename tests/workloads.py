@@ -5,6 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+from attention_oracles import DOT, GAT, gradients, star
 from helpers import KINDS, forward_backward, ops, randn, transposed, upstream
 from patterns import (
     COO,
@@ -72,6 +73,44 @@ def sparse(layout, shape, dim, device, duplicates=False):
     )
 
 
+def attention(kind, width, device, dropout_p=0.0):
+    graph = star(device)
+    operands = kind.operands(graph, 2, 8, width)
+    grad = kind.upstream(graph, operands[2])
+    # The operator takes its seed, so that every call drops the same entries.
+    options = {
+        "dropout_p": dropout_p,
+        "seed": torch.tensor(7, device=device) if dropout_p else None,
+    }
+
+    def function(*leaves):
+        return kind.op(*leaves, graph.pattern.tensors, **options)[0]
+
+    return Workload([*operands, grad], lambda: gradients(function, operands, grad))
+
+
+def pattern_step(function, heads, width, device):
+    graph = star(device)
+    a, b, _, w = DOT.operands(graph, heads, width, 0)
+    *operands, grad = inputs = {
+        tg.sddmm: [a, b, w],
+        tg.edge_softmax: [w, upstream(w)],
+        tg.spmm: [w, b, a],
+    }[function]
+    return Workload(inputs, lambda: gradients(partial(function, graph.pattern), operands, grad))
+
+
+def sparse_mv(layout, device):
+    grad, mat, vec = (randn(shape, device) for shape in (300, (300, 400), 400))
+    mat = to_sparse(mat, random_mask(mat.shape), layout)
+
+    def run():
+        out, grad_mat, grad_vec = gradients(tg.mv, [mat, vec], grad)
+        return [out, stored(grad_mat), grad_vec]
+
+    return Workload([grad, stored(mat), vec], run)
+
+
 # These never wait for the host.
 ASYNCHRONOUS = {
     "short_rows": partial(dense, (9001, 13)),
@@ -92,11 +131,21 @@ ASYNCHRONOUS = {
     "csr_batched": partial(sparse, CSR, (5, 60, 70), 2),
     "csc_columns": partial(sparse, CSC, (300, 200), 0),
     "coo_rows": partial(sparse, COO, (300, 200), 1),
+    "attention": partial(attention, DOT, 16),
+    "attention_dropout": partial(attention, DOT, 7, dropout_p=0.3),
+    "attention_composed": partial(attention, DOT, 260, dropout_p=0.3),
+    "gat": partial(attention, GAT, 8),
+    "sddmm": partial(pattern_step, tg.sddmm, 2, 16),
+    "edge_softmax": partial(pattern_step, tg.edge_softmax, 2, 0),
+    "spmm": partial(pattern_step, tg.spmm, 2, 16),
+    "spmm_narrow": partial(pattern_step, tg.spmm, 1, 1),
 }
 WORKLOADS = {
     **ASYNCHRONOUS,
     "coo_columns": partial(sparse, COO, (300, 200), 0),
     "duplicated_gradient": partial(sparse, CSR, (300, 200), 1, duplicates=True),
+    "mv_csr": partial(sparse_mv, CSR),
+    "mv_coo": partial(sparse_mv, COO),
 }
 
 
