@@ -28,13 +28,7 @@ from test_errors import DOUBLE, FLOAT, raises
 import torch_gradops as tg
 from torch_gradops import functions
 
-layouts = pytest.mark.parametrize("layout", SPARSE_LAYOUTS.values(), ids=list(SPARSE_LAYOUTS))
-CSC_LIMIT = pytest.mark.xfail(
-    reason="PyTorch can neither add CSC gradients nor store one in .grad", raises=RuntimeError
-)
-summed_layouts = pytest.mark.parametrize(
-    "layout", [COO, CSR, pytest.param(CSC, marks=CSC_LIMIT)], ids=list(SPARSE_LAYOUTS)
-)
+layouts = pytest.mark.parametrize("layout", [COO, CSR], ids=["coo", "csr"])
 wide_dtypes = pytest.mark.parametrize("wide", [torch.float64, torch.complex128], ids=str)
 
 
@@ -85,6 +79,18 @@ def test_line_lengths(device, layout, transpose):
         mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
         for dtype in (torch.float32, torch.float64):
             Problem(mask.T if transpose else mask, layout, device, dtype).check()
+
+
+def test_the_operator_takes_csc(device, dtype):
+    problem = Problem(random_mask((40, 301)), CSC, device, dtype)
+    problem.check_gradients(*ops.mv_grad(problem.grad, problem.mat, problem.vec))
+
+
+def test_a_csc_leaf_gets_the_gradient_that_torch_gives(device):
+    problem = Problem(random_mask((9, 12)), CSC, device)
+    mat = problem.mat.requires_grad_()
+    tg.mv(mat, problem.vec).backward(problem.grad)
+    torch.testing.assert_close(mat.grad.to_dense(), problem.grad.outer(problem.vec))
 
 
 def test_uncoalesced_coo(device, dtype):
@@ -155,14 +161,12 @@ def test_a_huge_matrix_takes_memory_for_its_entries_only(device, layout):
         mat = torch.sparse_compressed_tensor(offsets, mirrored, values, (n, n), layout=layout)
     vec, grad, results = randn((n,), device), randn((n,), device), []
     assert memory_used(lambda: results.extend(gradients(tg.mv, [mat, vec], grad)), device) < 400 * n
-    by_row = values.flip(0) if layout == CSC else values
-    outer = grad * vec.flip(0)
-    torch.testing.assert_close(results[0], by_row * vec.flip(0))
-    torch.testing.assert_close(stored(results[1]), outer.flip(0) if layout == CSC else outer)
-    torch.testing.assert_close(results[2], (by_row * grad).flip(0))
+    torch.testing.assert_close(results[0], values * vec.flip(0))
+    torch.testing.assert_close(stored(results[1]), grad * vec.flip(0))
+    torch.testing.assert_close(results[2], (values * grad).flip(0))
 
 
-@summed_layouts
+@layouts
 def test_a_matrix_used_twice(device, layout):
     problem = Problem(random_mask((8, 8)), layout, device, torch.float64)
     expected = gradients(lambda m, x: m @ (m @ x), [problem.dense, problem.vec], problem.grad)
@@ -172,7 +176,7 @@ def test_a_matrix_used_twice(device, layout):
     torch.testing.assert_close(actual, [expected[0], expected[1][problem.at], expected[2]])
 
 
-@summed_layouts
+@layouts
 def test_a_leaf_accumulates_its_gradient(device, layout):
     problem = Problem(random_mask((9, 12)), layout, device)
     mat, vec = problem.mat.requires_grad_(), problem.vec.requires_grad_()
@@ -249,13 +253,15 @@ def test_bad_operands(device, layout):
             ops.mv_grad(grad, bad, vec)
 
 
-@layouts
+@pytest.mark.parametrize("layout", SPARSE_LAYOUTS.values(), ids=list(SPARSE_LAYOUTS))
 def test_an_index_out_of_range_raises_on_the_cpu(layout):
     for which, value in itertools.product((0, -1), (-1, 1000)):
         problem = Problem(random_mask((4, 5)), layout, torch.device("cpu"))
         indices = index_tensors(problem.mat)
         (indices[0] if layout == COO else indices)[which][2] = value
-        with pytest.raises((RuntimeError, IndexError, ValueError)):
-            tg.mv(problem.mat, problem.vec)
-        with pytest.raises((RuntimeError, IndexError, ValueError)):
-            ops.mv_grad(problem.grad, problem.mat, problem.vec)
+        if layout != CSC:
+            with pytest.raises(RuntimeError, match="mv"):
+                tg.mv(problem.mat, problem.vec)
+        for mask in ([True, False], [False, True]):
+            with pytest.raises(RuntimeError, match="mv_grad"):
+                ops.mv_grad(problem.grad, problem.mat, problem.vec, mask)

@@ -6,21 +6,23 @@ import torch
 from torch import Tensor
 
 from torch_gradops._library import ops
-from torch_gradops._sparse import SPARSE_LAYOUTS
 
 # Looking an overload up on every call would cost as much as a small kernel.
 _mv: Callable[..., Tensor] = ops._mv.default
 _trunc: Callable[..., Tensor] = ops._trunc.default
 _normalize: Callable[..., tuple[Tensor, Tensor]] = ops._normalize.default
 
+# Not CSC, because PyTorch can neither store nor add gradients in that layout.
+MV_LAYOUTS = (torch.sparse_coo, torch.sparse_csr)
+
 
 def mv(input: Tensor, vec: Tensor) -> Tensor:
     """`torch.mv`, with both gradients for one read and one write of the matrix.
 
-    A COO, CSR or CSC matrix gets its gradient on its stored entries, in its own layout.
+    A COO or CSR matrix gets its gradient on its stored entries, in its own layout.
     """
     if input.layout is not torch.strided and (
-        input.layout not in SPARSE_LAYOUTS or not (input.is_floating_point() or input.is_complex())
+        input.layout not in MV_LAYOUTS or not (input.is_floating_point() or input.is_complex())
     ):
         return torch.mv(input, vec)
     return _mv(input, vec)

@@ -31,6 +31,7 @@ class ComposedAttention {
   Tensor kept(const Tensor& x) const { return dropout_.defined() ? x.mul(dropout_) : x; }
   Tensor sloped(const Tensor& x) const { return slopes_.defined() ? x.mul(slopes_) : x; }
 
+  WithoutAutocast exact_dtypes_;
   const Attention& given_;
   Tensor q_, k_, v_, slopes_, weights_, dropout_;
 };

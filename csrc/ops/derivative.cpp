@@ -8,6 +8,7 @@
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/saved_variable.h>
+#include <torch/csrc/dynamo/compiled_autograd.h>
 
 #include <algorithm>
 #include <mutex>
@@ -16,6 +17,7 @@ namespace gradops {
 namespace {
 
 namespace autograd = torch::autograd;
+namespace compiled = torch::dynamo::autograd;
 using Values = c10::ArrayRef<c10::IValue>;
 
 bool has(uint32_t set, size_t position) { return (set >> position & 1) != 0; }
@@ -23,6 +25,31 @@ bool has(uint32_t set, size_t position) { return (set >> position & 1) != 0; }
 const Tensor& tensor_in(const c10::IValue& value) {
   static const Tensor kNone;
   return value.isTensor() ? value.toTensor() : kNone;
+}
+
+// Where a tensor goes in a Call.
+struct Place {
+  size_t position;
+  bool is_output, in_list = false;
+
+  void fill(Call& call, Tensor tensor) const {
+    if (is_output) {
+      call.outputs[position] = std::move(tensor);
+    } else if (in_list) {
+      Tensors list = call[position].toTensorVector();
+      list.push_back(std::move(tensor));
+      call.arguments[position] = list;
+    } else {
+      call.arguments[position] = std::move(tensor);
+    }
+  }
+};
+
+Tensors differentiate(const Derivative& derivative, const Call& call, const Tensors& grads) {
+  const WithoutAutocast exact_dtypes;
+  const bool any =
+      std::any_of(grads.begin(), grads.end(), [](const Tensor& grad) { return grad.defined(); });
+  return any && call.needed != 0 ? derivative.vjp(call, grads) : Tensors(derivative.inputs);
 }
 
 class DerivativeNode final : public autograd::Node {
@@ -34,7 +61,7 @@ class DerivativeNode final : public autograd::Node {
       const bool is_tensor = arguments[i].isTensor();
       constants_.arguments.push_back(is_tensor ? c10::IValue() : arguments[i]);
       if (is_tensor && has(derivative.saved_arguments, i)) {
-        saved_.push_back({i, false, autograd::SavedVariable(arguments[i].toTensor(), false)});
+        saved_.push_back({{i, false}, autograd::SavedVariable(arguments[i].toTensor(), false)});
       }
     }
   }
@@ -44,7 +71,7 @@ class DerivativeNode final : public autograd::Node {
     for (size_t i = 0; i < outputs.size(); ++i) {
       if (!has(derivative_.saved_outputs, i)) continue;
       saved_.push_back(
-          {i, true,
+          {{i, true},
            autograd::SavedVariable(outputs[i].toTensor(), !has(derivative_.constant_outputs, i))});
     }
   }
@@ -58,27 +85,76 @@ class DerivativeNode final : public autograd::Node {
 
  private:
   struct Saved {
-    size_t position;
-    bool is_output;
+    Place place;
     autograd::SavedVariable variable;
   };
 
   Tensors apply(Tensors&& grads) override {
     const std::lock_guard<std::mutex> lock(mutex_);
     Call call = constants_;
-    for (const Saved& saved : saved_) {
-      if (saved.is_output) {
-        call.outputs[saved.position] = saved.variable.unpack(getptr());
-      } else {
-        call.arguments[saved.position] = saved.variable.unpack();
-      }
+    call.needed = needed();
+    for (const Saved& saved : saved_) saved.place.fill(call, unpack(saved));
+    return differentiate(derivative_, call, grads);
+  }
+
+  // Compiled autograd keeps one graph for each value of all that is collected here but the tensors.
+  void compiled_args(compiled::CompiledNodeArgs& args) const override {
+    args.collect(name());
+    args.collect(constants_.first_dtype);
+    args.collect(needed());
+    for (const c10::IValue& constant : constants_.arguments) args.collect(constant, true);
+    for (const Saved& saved : saved_) args.collect(saved.variable, saved.place.is_output);
+  }
+
+  Tensors apply_with_saved(const Tensors& grads, compiled::SwapSavedVariables& proxies) override {
+    Call call = constants_;
+    call.needed = needed();
+    Tensors tensors;
+    std::vector<Place> places;
+    for (Saved& saved : saved_) {
+      proxies.before(saved.variable);
+      tensors.push_back(unpack(saved));
+      places.push_back(saved.place);
+      proxies.after(saved.variable);
     }
-    call.needed = 0;
+    for (size_t i = 0; i < call.arguments.size(); ++i) {
+      if (!call[i].isTensorList()) continue;
+      for (Tensor& element : call[i].toTensorVector()) {
+        proxies.before(element);
+        tensors.push_back(element);
+        places.push_back({i, false, true});
+        proxies.after(element);
+      }
+      call.arguments[i] = Tensors();
+    }
+    const auto backward = [&derivative = derivative_, call, places](
+                              const Tensors& given, const autograd::ivalue_list& packed) {
+      Call filled = call;
+      const auto unpacked = compiled::PackedArgs(packed).unpack<Tensors>();
+      for (size_t i = 0; i < places.size(); ++i) places[i].fill(filled, unpacked[i]);
+      return differentiate(derivative, filled, given);
+    };
+    compiled::PackedArgs packed;
+    packed.pack(tensors);
+    const auto& compiler = compiled::getPyCompilerInterface();
+    const std::string function =
+        compiler->bind_function(proxies.get_py_compiler(), name(), backward,
+                                {compiled::IValuePacker<Tensors>::packed_type()}, true, true);
+    using Metadata = std::vector<std::optional<autograd::InputMetadata>>;
+    return compiler->call_function(
+        proxies.get_py_compiler(), "apply_functional", function, grads, packed.vec(),
+        compiled::IValuePacker<Metadata>::pack(compiled::get_input_metadata(next_edges())));
+  }
+
+  Tensor unpack(const Saved& saved) {
+    return saved.place.is_output ? saved.variable.unpack(getptr()) : saved.variable.unpack();
+  }
+
+  uint32_t needed() const {
+    uint32_t inputs = 0;
     for (int i = 0; i < derivative_.inputs; ++i)
-      call.needed |= uint32_t{task_should_compute_output(i)} << i;
-    const bool any =
-        std::any_of(grads.begin(), grads.end(), [](const Tensor& grad) { return grad.defined(); });
-    return any && call.needed != 0 ? derivative_.vjp(call, grads) : Tensors(derivative_.inputs);
+      inputs |= uint32_t{task_should_compute_output(i)} << i;
+    return inputs;
   }
 
   const Derivative& derivative_;
@@ -102,6 +178,7 @@ void set_tangents(const Derivative& derivative, Call call, Values outputs) {
   TORCH_CHECK_NOT_IMPLEMENTED(
       derivative.jvp != nullptr, "torch_gradops: ", derivative.name,
       " has no forward-mode derivative; use the segment functions on strided values");
+  const WithoutAutocast exact_dtypes;
   Tensors tangents;
   for (int i = 0; i < derivative.inputs; ++i) {
     const Tensor input = tensor_in(call[i]);

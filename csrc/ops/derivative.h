@@ -52,6 +52,11 @@ bool is_tracked(const c10::IValue& value);
 // Whether the running backward pass will add another gradient to the one for `input`.
 bool gradient_is_summed(const Tensor& input);
 
+// For formulas that call other operators and choose their dtypes themselves.
+struct WithoutAutocast {
+  c10::impl::ExcludeDispatchKeyGuard guard{c10::autocast_dispatch_keyset};
+};
+
 // a + b, where an undefined tensor is 0.
 inline Tensor plus(const Tensor& a, const Tensor& b) {
   return !a.defined() ? b : !b.defined() ? a : a.add(b);

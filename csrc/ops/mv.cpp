@@ -7,7 +7,6 @@
 #include "ops/engines.h"
 #include "ops/operators.h"
 #include "ops/sparse_mv.h"
-#include "ops/sparse_values.h"
 #include "ops/tensor_views.h"
 
 namespace gradops {
@@ -33,8 +32,7 @@ Tensor mv_kernel(const Tensor& mat, const Tensor& vec) {
   const Checks check("mv");
   check_matrix(check, {"input", mat});
   check_vector(check, {"vec", vec}, {"input", mat}, 1);
-  return check.blaming("the indices of input",
-                       [&] { return sparse_mv(check, {"input", mat}, vec); });
+  return sparse_mv(check, {"input", mat}, vec);
 }
 
 std::tuple<Tensor, Tensor> mv_grad_kernel(const Tensor& grad, const Tensor& mat, const Tensor& vec,
@@ -86,8 +84,6 @@ const Derivative kMvDerivative{
       const Tensor grad = strided_grad(grads[0]);
       auto [grad_mat, grad_vec] =
           kMvGrad(grad, call.tensor(0), call.tensor(1), {call.needs(0), call.needs(1)});
-      if (grad_mat.defined() && grad_mat.layout() != at::kStrided)
-        grad_mat = addable_gradient(grad_mat, call.tensor(0));
       return {std::move(grad_mat), std::move(grad_vec)};
     },
     [](const Call& call, const Tensors& tangents) -> Tensors {

@@ -37,11 +37,13 @@ void define(torch::Library& library, const char* schema, Kernel kernel,
                torch::dispatch(c10::DispatchKey::Autograd, autograd_kernel(derivative)));
 }
 
-// For a kernel that computes only through other operators, whose derivatives then apply.
+// For a kernel that computes only through other operators, whose derivatives and batching rules
+// then apply.
 template <class Kernel>
 void define_composite(torch::Library& library, const char* schema, Kernel kernel) {
   const std::string name = detail::define_for_backends(library, schema, kernel);
-  library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::Autograd, kernel));
+  for (const auto key : {c10::DispatchKey::Autograd, c10::DispatchKey::FuncTorchBatched})
+    library.impl(name.c_str(), torch::dispatch(key, kernel));
 }
 
 template <class Kernel>

@@ -1,5 +1,6 @@
 #include "ops/pattern.h"
 
+#include <ATen/ops/_assert_async.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/searchsorted.h>
 
@@ -15,7 +16,7 @@ constexpr size_t kSideArrays = 3;
 
 std::tuple<Tensor, Tensor, Tensor> group_entries(const Tensor& lines, const Tensor& partners,
                                                  c10::SymInt count) {
-  const auto [keys, order] = sort_index(lines, count + 1);
+  const auto [keys, order] = sort_index(lines, count);
   return {offsets_of_sorted(keys.squeeze(0), count), partners.index_select(0, order), order};
 }
 
@@ -33,6 +34,11 @@ std::optional<Tensor> Pattern::order() const {
 Pattern Pattern::transposed(const c10::SymInt& columns) const {
   Pattern result(arrays_);
   if (arrays_.size() == kSideArrays) {
+    // No kernel will see these offsets.
+    const Tensor rises = offsets().diff().ge(0).all(), first = offsets().select(0, 0);
+    at::_assert_async(
+        rises.logical_and(first.eq(0)).logical_and(offsets().select(0, -1).eq(entries())),
+        "offsets must rise from 0 to the number of entries, and indices be in range");
     const Tensor each = at::arange(c10::Scalar(entries()), offsets().options());
     const Tensor row =
         at::searchsorted(offsets(), each, each.scalar_type() == at::kInt, true).sub(1);

@@ -235,8 +235,9 @@ std::tuple<Tensor, Tensor> sort_index(const Tensor& index, const c10::SymInt& bo
 }
 
 Tensor offsets_of_sorted(const Tensor& index, const c10::SymInt& groups) {
-  const Tensor each = at::arange(c10::Scalar(groups + 1), index.options());
-  return at::searchsorted(index.contiguous(), each, index.scalar_type() == at::kInt);
+  const Tensor keys = groups < kNarrowBound ? index : index.to(at::kLong);
+  const Tensor each = at::arange(c10::Scalar(groups + 1), keys.options());
+  return at::searchsorted(keys.contiguous(), each, index.sym_numel() < kNarrowBound);
 }
 
 Segments Segments::with_equal_keys(KeyView view, const Tensor& values, SoftmaxKind kind) {

@@ -1,11 +1,13 @@
 #include "ops/sparse_mv.h"
 
+#include <ATen/ops/_assert_async.h>
 #include <ATen/ops/complex.h>
 #include <ATen/ops/imag.h>
 #include <ATen/ops/real.h>
 #include <ATen/ops/view_as_complex.h>
 #include <ATen/ops/view_as_real.h>
 
+#include "ops/operators.h"
 #include "ops/pattern_products.h"
 #include "ops/sparse_parts.h"
 #include "ops/sparse_values.h"
@@ -28,9 +30,7 @@ class SparseMatrix {
     TORCH_CHECK(parts_.dense_dims == 0, check.op, ": ", given.name,
                 " must have two sparse dims, but has ", parts_.dense_dims, " dense dims");
     const Tensor partners = parts_.compressed() ? parts_.indices : parts_.indices.select(0, 1);
-    const Tensor offsets = parts_.compressed()
-                               ? parts_.offsets
-                               : offsets_of_sorted(parts_.indices.select(0, 0), parts_.shape[0]);
+    const Tensor offsets = parts_.compressed() ? parts_.offsets : row_offsets();
     arrays_ = {offsets.contiguous(), partners.contiguous(), partners.new_empty({0})};
   }
 
@@ -58,25 +58,55 @@ class SparseMatrix {
   }
 
  private:
+  Tensor row_offsets() const {
+    const Tensor rows = parts_.indices.select(0, 0);
+    at::_assert_async(rows.slice(0, 1).ge(rows.slice(0, 0, -1)).all(),
+                      "indices must be in range and, if marked coalesced, sorted");
+    return offsets_of_sorted(rows, parts_.shape[0]);
+  }
+
   bool by_columns() const { return parts_.layout == at::kSparseCsc; }
 
+  WithoutAutocast exact_dtypes_;
   Tensor matrix_;
   SparseParts parts_;
   Tensors arrays_;
 };
 
+// For the batching rules, which can't take a sparse tensor apart themselves.
+Tensor product(const Tensor& mat, const Tensor& vec, bool adjoint) {
+  return SparseMatrix(Checks("mv"), {"input", mat}).times(vec, adjoint);
+}
+
+// The steps' own errors speak of a pattern that the caller never saw.
+template <class Body>
+auto with_matrix(const Checks& check, Argument mat, Body body) {
+  try {
+    return body(SparseMatrix(check, mat));
+  } catch (const cpu::MalformedIndices& error) {
+    TORCH_CHECK(false, check.op, ": the indices of ", mat.name, " ", error.what());
+  } catch (c10::Error& error) {
+    TORCH_RETHROW(error, "in ", check.op, ", with the sparse matrix ", mat.name);
+  }
+}
+
 }  // namespace
 
 Tensor sparse_mv(const Checks& check, Argument mat, const Tensor& vec) {
-  return SparseMatrix(check, mat).times(vec, false);
+  return with_matrix(check, mat,
+                     [&](const SparseMatrix& matrix) { return matrix.times(vec, false); });
 }
 
 Tensors sparse_mv_grad(const Checks& check, const Tensor& grad, const Tensor& mat,
                        const Tensor& vec, std::array<bool, 2> wanted) {
-  const SparseMatrix matrix(check, {"mat", mat});
-  return {wanted[0] ? matrix.outer(grad, vec) : Tensor(),
-          wanted[1] ? check.blaming("the indices of mat", [&] { return matrix.times(grad, true); })
-                    : Tensor()};
+  return with_matrix(check, {"mat", mat}, [&](const SparseMatrix& matrix) {
+    return Tensors{wanted[0] ? matrix.outer(grad, vec) : Tensor(),
+                   wanted[1] ? matrix.times(grad, true) : Tensor()};
+  });
+}
+
+TORCH_LIBRARY_FRAGMENT(gradops, library) {
+  define_composite(library, "_sparse_mv(Tensor mat, Tensor vec, bool adjoint) -> Tensor", product);
 }
 
 }  // namespace gradops

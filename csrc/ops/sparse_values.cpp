@@ -54,7 +54,9 @@ Tensors values_at_vjp(const Call& call, const Tensors& grads) {
   const Tensor own = searchable(source);
   SparseParts parts(own);
   if (!parts.shares_pattern_with(target)) values = values_at(sparse_like(pattern, values), own);
-  return {addable_gradient(sparse_like(own, values), source)};
+  if (torch_can_add(parts) || !gradient_is_summed(source)) return {sparse_like(own, values)};
+  const SparseParts coo = parts.as_coo(parts.indexed_dims());
+  return {sparse_like(coo.with_values(coo.values), values.flatten(0, parts.batch_dims()))};
 }
 
 const Derivative kValuesAtDerivative{"GradopsSparseValuesBackward", 1, positions(0, 1), positions(),
@@ -79,14 +81,6 @@ Tensor values_at(const Tensor& source, const Tensor& pattern) { return kValuesAt
 
 Tensor sparse_like(const Tensor& pattern, const Tensor& values) {
   return kSparseLike(values, pattern);
-}
-
-Tensor addable_gradient(const Tensor& gradient, const Tensor& input) {
-  SparseParts parts(gradient);
-  if (torch_can_add(parts) || !gradient_is_summed(input)) return gradient;
-  const SparseParts coo = parts.as_coo(parts.indexed_dims());
-  return sparse_like(coo.with_values(coo.values),
-                     values_at(gradient, gradient).flatten(0, parts.batch_dims()));
 }
 
 Tensor coalesced(const Checks& check, Argument sparse) {

@@ -13,9 +13,6 @@ Tensor values_at(const Tensor& source, const Tensor& pattern);
 // A tensor with the layout and the index tensors of `pattern`.
 Tensor sparse_like(const Tensor& pattern, const Tensor& values);
 
-// The sparse `gradient` of `input`, as COO if the backward pass could not otherwise add to it.
-Tensor addable_gradient(const Tensor& gradient, const Tensor& input);
-
 // Checks that the argument is COO, CSR or CSC, and returns it without duplicates.
 Tensor coalesced(const Checks& check, Argument sparse);
 
