@@ -14,7 +14,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import torch_gradops as tg
 
-PIECE, MERGE = 128, 256  # entries in a piece of a long line, and pieces merged at a time
+PIECE, MERGE = 128, 64  # entries in a piece of a long line, and pieces merged at a time
 WIDEST_FUSED = 256
 
 
@@ -77,6 +77,7 @@ LENGTHS = {
     "one_heavy_line": [1000],
     "long_on_average": [70, 90, 0, 64, 100, 33, 128, 65, 97],
     "two_merges": [2, 0, PIECE * MERGE + PIECE + 1, 200, 0],
+    "three_merges": [1, PIECE * MERGE * MERGE + PIECE + 1],
     "one_full_merge": [PIECE * MERGE, 1],
 }
 line_lengths = pytest.mark.parametrize("lengths", LENGTHS.values(), ids=list(LENGTHS))

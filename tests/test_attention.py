@@ -29,7 +29,7 @@ from attention_oracles import (
     with_lengths,
     without_entries,
 )
-from helpers import LAYOUTS, randn
+from helpers import LAYOUTS, randn, threshold
 from test_errors import DOUBLE, FLOAT, LONG, raises
 
 import torch_gradops as tg
@@ -73,6 +73,13 @@ def test_widths(device, dtype, kind, widths):
     for i, pair in enumerate(widths):
         a, b, v, bias = kind.operands(graph, 1 + i % 3, *pair, dtype)
         check_attention(kind, graph, [a, b, v, None if i % 2 else bias])
+
+
+@attentions
+def test_the_kernels_with_wide_indices(cuda, dtype, kind):
+    graph = hubs(cuda)
+    with threshold("pattern_most_narrow", 0):
+        check_attention(kind, graph, kind.operands(graph, 2, 8, 8, dtype))
 
 
 @attentions

@@ -5,7 +5,7 @@ import itertools
 import oracles
 import pytest
 import torch
-from helpers import LAYOUTS, check_mv_grad, ops, randn, transposed, unchanged
+from helpers import LAYOUTS, check_mv_grad, ops, randn, threshold, transposed, unchanged
 from oracles import assert_close
 
 import torch_gradops as tg
@@ -32,6 +32,12 @@ def test_shapes(device, dtype, arrange):
     for shape in shapes:
         grad, mat, vec = operands(shape, device, dtype)
         check_mv_grad(grad, arrange(mat), vec, BOTH)
+
+
+def test_written_and_read_in_turn(cuda, dtype):
+    with threshold("mv_one_pass_most_kb", 0):
+        for shape in [(700, 1024), (700, 1027), (5, 3)]:
+            check_mv_grad(*operands(shape, cuda, dtype))
 
 
 def test_each_output_mask(device, dtype):

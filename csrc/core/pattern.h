@@ -63,7 +63,7 @@ struct PatternView {
 // the piece of the heavy line that holds its first entry. That needs no plan and no atomics.
 constexpr int64_t kTileEntries = 128;
 // The pieces' partial results are merged in a tree with this many children to a node.
-constexpr int64_t kMergeWidth = 256;
+constexpr int64_t kMergeWidth = 64;
 
 // Consecutive entries of one line, or none.
 struct Piece {

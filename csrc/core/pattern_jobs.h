@@ -24,6 +24,8 @@ class PatternWorker {
   using A = Acc<T>;
   using Loaded = typename Space::Loaded;
   using Sum = typename Space::Sum;
+  // Wide enough for every partner, entry and stride in bytes.
+  using Index = typename Space::Index;
   // Finite, so that the difference of two peaks is never NaN in a row of -inf.
   static constexpr A kLowestPeak = -FloatLayout<A>::kLargest;
 
@@ -51,15 +53,37 @@ class PatternWorker {
     const Piece into{line, 0, 0, end - first <= reach ? -1 : tile};
     const int64_t stop = smaller(tile + reach, end);
     const bool weighs = view_.job == PatternJob::kAttention;
+    const int count = static_cast<int>(ceil_div(stop - tile, step));
+    const A* const slots = slot(tile);
+    const int64_t stride = step * view_.heads * plan_.slot_width();
+    // Past the end the last slot repeats, so that loads need no condition and can go out together.
+    const auto child = [&](int i) { return slots + (i < count ? i : count - 1) * stride; };
+    constexpr int kBatch = Space::kBatches ? 4 : 1;
     A peak = kLowestPeak;
-    for (int64_t at = tile; weighs && at < stop; at += step) peak = Space::max(peak, slot(at)[0]);
+    for (int done = 0; weighs && done < count; done += 4 * kBatch) {
+      GRADOPS_UNROLL
+      for (int k = 0; k < 4 * kBatch; ++k) peak = Space::max(peak, child(done + k)[0]);
+    }
     for_each_chunk(view_.result.width, [&](int64_t column, int width) {
       Sum total(width);
       A mass = 0;
-      for (int64_t at = tile; at < stop; at += step) {
-        const A gain = weighs ? Space::exp(slot(at)[0] - peak) : A{1};
-        if (weighs) mass += gain * slot(at)[1];
-        space_.add_kept(total, gain, slot(at) + 2 + column, width);
+      for (int done = 0; done < count; done += kBatch) {
+        typename Space::Kept parts[kBatch];
+        A peaks[kBatch], masses[kBatch];
+        GRADOPS_UNROLL
+        for (int k = 0; k < kBatch; ++k) {
+          const A* part = child(done + k);
+          parts[k] = space_.load_kept(part + 2 + column, width);
+          peaks[k] = weighs ? part[0] : peak;
+          masses[k] = weighs ? part[1] : 0;
+        }
+        GRADOPS_UNROLL
+        for (int k = 0; k < kBatch; ++k) {
+          if (done + k >= count) continue;
+          const A gain = weighs ? Space::exp(peaks[k] - peak) : A{1};
+          mass += gain * masses[k];
+          space_.add(total, gain, parts[k]);
+        }
       }
       space_.finish_reading();
       if (weighs) return finish_attention(into, total, peak, mass);
@@ -70,8 +94,31 @@ class PatternWorker {
  private:
   struct Entry {
     bool exists;
-    int64_t partner, position;  // `position` is in the caller's order
+    Index partner, position;  // `position` is in the caller's order
   };
+
+  // This head's part of an operand that is indexed by partner or by entry.
+  struct Column {
+    char* base;
+    Index stride;
+    int width;
+    bool wide;
+
+    template <class S>
+    GRADOPS_JOB S* at(Index index) const {
+      return reinterpret_cast<S*>(base + uint64_t{index} * stride);
+    }
+  };
+
+  template <bool kMayBeWide = false>
+  GRADOPS_JOB Column column_of(const HeadOperand& operand, int64_t first = 0) const {
+    const bool wide = kMayBeWide && sizeof(T) == 2 && operand.wide;
+    const int64_t size = wide ? sizeof(A) : sizeof(T);
+    char* base = static_cast<char*>(operand.data) +
+                 (batch_ * operand.batch + head_ * operand.head + first) * size;
+    return {Space::keep(base), static_cast<Index>(operand.index * size),
+            static_cast<int>(smaller(operand.width - first, kMostHeadWidth)), wide};
+  }
 
   // Fetches for kBatch entries before it uses any, to keep that many loads in flight.
   template <int kWanted, class Fetch, class Use>
@@ -79,19 +126,19 @@ class PatternWorker {
     constexpr int kBatch = Space::kBatches ? kWanted : 1;
     const Lines& lines = view_.lines;
     const int count = static_cast<int>(piece.end - piece.begin), ways = space_.ways();
+    const auto begin = static_cast<Index>(piece.begin);
     bool valid = true;
     for (int first = space_.way(); space_.any(first < count); first += kBatch * ways) {
       Entry entries[kBatch];
       GRADOPS_UNROLL
       for (int k = 0; k < kBatch; ++k) {
-        const int64_t at = piece.begin + (first + k * ways);
+        const Index at = begin + (first + k * ways);
         const bool exists = first + k * ways < count;
-        const int64_t partner = Space::index_at(lines.partners, at, exists, 0);
-        const int64_t position =
-            Space::index_at(lines.order, at, exists & (lines.order.data != nullptr), at);
-        const bool inside =
-            (static_cast<uint64_t>(partner) < static_cast<uint64_t>(lines.partner_count)) &
-            (static_cast<uint64_t>(position) < static_cast<uint64_t>(lines.entries));
+        const Index partner = Space::index_at(lines.partners, at, exists);
+        const Index position =
+            lines.order.data != nullptr ? Space::index_at(lines.order, at, exists) : at;
+        const bool inside = (partner < static_cast<Index>(lines.partner_count)) &
+                            (position < static_cast<Index>(lines.entries));
         valid &= inside | !exists;
         entries[k] = {static_cast<bool>(exists & inside), partner, position};
       }
@@ -109,7 +156,7 @@ class PatternWorker {
     int64_t column = 0;
     do {
       visit(column, static_cast<int>(smaller(width - column, kMostHeadWidth)));
-    } while ((column += kMostHeadWidth) < width);
+    } while (Space::kTakesChunks && (column += kMostHeadWidth) < width);
   }
 
   template <class S>
@@ -119,28 +166,42 @@ class PatternWorker {
   }
   GRADOPS_JOB A* slot(int64_t tile) const { return plan_.slot<A>(batch_, tile, head_); }
 
-  GRADOPS_JOB Loaded load(const HeadOperand& operand, bool exists, int64_t index,
-                          int64_t column = 0) const {
-    const int width = static_cast<int>(smaller(operand.width - column, kMostHeadWidth));
-    return space_.load(at<const T>(operand, index) + column, exists ? width : 0);
+  GRADOPS_JOB Loaded load(const Column& column, bool exists, Index index) const {
+    return space_.load(column.template at<const T>(index), column.width, exists);
   }
-  GRADOPS_JOB A read(const HeadOperand& operand, bool exists, int64_t index) const {
-    if (!exists || operand.data == nullptr) return 0;
-    return operand.wide ? *at<const A>(operand, index) : Space::widen(*at<const T>(operand, index));
+  GRADOPS_JOB Loaded load_own(const HeadOperand& operand, const Piece& piece,
+                              int64_t first = 0) const {
+    return load(column_of(operand, first), piece.exists(), static_cast<Index>(piece.line));
   }
-  GRADOPS_JOB void write(const HeadOperand& operand, const Entry& entry, A value) const {
+  // A number as it was stored. Converting it at once would wait for its load.
+  struct Scalar {
+    T given;
+    A wide;
+    GRADOPS_JOB A value() const {
+      return sizeof(T) == 2 ? Space::widen(given) + wide : Space::widen(given);
+    }
+  };
+  GRADOPS_JOB Scalar read(const Column& column, bool exists, Index index) const {
+    Scalar scalar{};
+    if (exists & column.wide) scalar.wide = *column.template at<const A>(index);
+    if (exists & !column.wide & (column.width > 0))
+      scalar.given = *column.template at<const T>(index);
+    return scalar;
+  }
+  template <bool kWide>
+  GRADOPS_JOB void write(const Column& column, const Entry& entry, A value) const {
     if (!entry.exists || !space_.leads()) return;
-    if (operand.wide) {
-      *at<A>(operand, entry.position) = value;
+    if constexpr (kWide) {
+      *column.template at<A>(entry.position) = value;
     } else {
-      *at<T>(operand, entry.position) = Space::narrow(value);
+      *column.template at<T>(entry.position) = Space::narrow(value);
     }
   }
 
   // SplitMix64 of the entry's place, so that the backward pass can draw the same mask again.
   GRADOPS_JOB A dropout_factor(const Entry& entry) const {
     if (view_.seeds == nullptr) return 1;
-    const auto place = static_cast<uint64_t>(entry.position * view_.heads + head_);
+    const auto place = uint64_t{entry.position} * view_.heads + head_;
     uint64_t z = static_cast<uint64_t>(view_.seeds[batch_]) + (place + 1) * 0x9e3779b97f4a7c15U;
     z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9U;
     z = (z ^ z >> 27) * 0x94d049bb133111ebU;
@@ -169,34 +230,38 @@ class PatternWorker {
   }
 
   GRADOPS_JOB void dots(const Piece& piece) const {
-    const Loaded query = load(view_.queries, piece.exists(), piece.line);
+    const Column keys = column_of(view_.keys), scores = column_of(view_.scores);
+    const Loaded query = load_own(view_.queries, piece);
     for_each_entry<4>(
-        piece, [&](const Entry& entry) { return load(view_.keys, entry.exists, entry.partner); },
+        piece, [&](const Entry& entry) { return load(keys, entry.exists, entry.partner); },
         [&](const Entry& entry, const Loaded& key) {
           A dot = space_.dot(query, key);
-          for (int64_t column = kMostHeadWidth; column < view_.keys.width;
-               column += kMostHeadWidth) {
-            dot += space_.dot(load(view_.queries, entry.exists, piece.line, column),
-                              load(view_.keys, entry.exists, entry.partner, column));
+          for (int64_t first = kMostHeadWidth; Space::kTakesChunks && first < view_.keys.width;
+               first += kMostHeadWidth) {
+            dot += space_.dot(load_own(view_.queries, piece, first),
+                              load(column_of(view_.keys, first), entry.exists, entry.partner));
           }
-          write(view_.scores, entry, dot);
+          write<false>(scores, entry, dot);
         });
   }
 
   GRADOPS_JOB void sums(const Piece& piece) const {
     struct Term {
       Loaded value;
-      A weight;
+      Scalar weight;
     };
     for_each_chunk(view_.result.width, [&](int64_t column, int width) {
+      const Column values = column_of(view_.values, column), weights = column_of<true>(view_.given);
       Sum total(width);
       for_each_entry<4>(
           piece,
           [&](const Entry& entry) {
-            return Term{load(view_.values, entry.exists, entry.partner, column),
-                        read(view_.given, entry.exists, entry.position)};
+            return Term{load(values, entry.exists, entry.partner),
+                        read(weights, entry.exists, entry.position)};
           },
-          [&](const Entry&, const Term& term) { space_.add(total, term.weight, term.value); });
+          [&](const Entry&, const Term& term) {
+            space_.add(total, term.weight.value(), term.value);
+          });
       space_.join_ways(total);
       space_.scale(total, static_cast<A>(view_.factor));
       finish(piece, total, column, width);
@@ -206,12 +271,14 @@ class PatternWorker {
   GRADOPS_JOB void dropout_factors(const Piece& piece) const {
     for_each_entry<1>(
         piece, [&](const Entry& entry) { return dropout_factor(entry); },
-        [&](const Entry& entry, A factor) { write(view_.weights, entry, factor); });
+        [&](const Entry& entry, A factor) {
+          write<false>(column_of(view_.weights), entry, factor);
+        });
   }
 
   // A query or a key: one number if the score is additive.
   template <bool kAdditive>
-  GRADOPS_JOB auto load_scored(const HeadOperand& operand, bool exists, int64_t index) const {
+  GRADOPS_JOB auto load_scored(const Column& operand, bool exists, Index index) const {
     if constexpr (kAdditive) {
       return read(operand, exists, index);
     } else {
@@ -223,33 +290,36 @@ class PatternWorker {
   struct Neighbour {
     Key key;
     Loaded value;
-    A bias;
+    Scalar bias;
   };
   struct Score {
     A value, slope;  // with respect to the bias
   };
 
-  GRADOPS_JOB Score score_of(A query, const Neighbour<A>& neighbour) const {
-    const A sum = query + neighbour.key + neighbour.bias;
+  GRADOPS_JOB Score score_of(Scalar query, const Neighbour<Scalar>& neighbour) const {
+    const A sum = query.value() + neighbour.key.value() + neighbour.bias.value();
     const A slope = sum > 0 ? A{1} : static_cast<A>(view_.factor);
     return {Space::product(sum, slope), slope};
   }
   GRADOPS_JOB Score score_of(const Loaded& query, const Neighbour<Loaded>& neighbour) const {
     const A dot = space_.dot(query, neighbour.key);
-    return {Space::product(dot, static_cast<A>(view_.factor)) + neighbour.bias, 1};
+    return {Space::product(dot, static_cast<A>(view_.factor)) + neighbour.bias.value(), 1};
   }
 
   // Calls `use(entry, neighbour, score)`. Both passes must get the same bits for a score.
   template <bool kAdditive, class Use>
   GRADOPS_JOB void for_each_score(const Piece& piece, Use use) const {
-    auto query = load_scored<kAdditive>(view_.queries, piece.exists(), piece.line);
+    const Column keys = column_of(view_.keys), values = column_of(view_.values),
+                 biases = column_of(view_.given);
+    auto query = load_scored<kAdditive>(column_of(view_.queries), piece.exists(),
+                                        static_cast<Index>(piece.line));
     using Fetched = Neighbour<decltype(query)>;
     for_each_entry<(kAdditive || sizeof(T) == 2 ? 4 : 2)>(
         piece,
         [&](const Entry& entry) {
-          return Fetched{load_scored<kAdditive>(view_.keys, entry.exists, entry.partner),
-                         load(view_.values, entry.exists, entry.partner),
-                         read(view_.given, entry.exists, entry.position)};
+          return Fetched{load_scored<kAdditive>(keys, entry.exists, entry.partner),
+                         load(values, entry.exists, entry.partner),
+                         read(biases, entry.exists, entry.position)};
         },
         [&](const Entry& entry, const Fetched& neighbour) {
           use(entry, neighbour, score_of(query, neighbour));
@@ -279,19 +349,20 @@ class PatternWorker {
 
   template <bool kAdditive>
   GRADOPS_JOB void attend_backward(const Piece& piece) const {
-    const Loaded grad = load(view_.grad, piece.exists(), piece.line);
+    const Loaded grad = load_own(view_.grad, piece);
+    const Column weights = column_of<true>(view_.weights), scores = column_of<true>(view_.scores);
     const A* stats = at<const A>(view_.stats, piece.line);
     const A peak = piece.exists() ? stats[0] : 0, inverse = piece.exists() ? stats[1] : 0;
     // The sum over the row of each weight times its gradient.
-    const A mean = space_.dot(grad, load(view_.out, piece.exists(), piece.line));
+    const A mean = space_.dot(grad, load_own(view_.out, piece));
     const int width = static_cast<int>(view_.result.width);
     Sum total(width);
     for_each_score<kAdditive>(piece, [&](const Entry& entry, const auto& neighbour, Score score) {
       const A weight = Space::exp(score.value - peak) * inverse, kept = dropout_factor(entry);
       const A weight_grad = kept * space_.dot(grad, neighbour.value);
       const A score_grad = entry.exists ? weight * (weight_grad - mean) * score.slope : 0;
-      write(view_.weights, entry, weight * kept);
-      write(view_.scores, entry, score_grad);
+      write<true>(weights, entry, weight * kept);
+      write<true>(scores, entry, score_grad);
       if constexpr (kAdditive) {
         space_.add_to_first(total, score_grad);
       } else {

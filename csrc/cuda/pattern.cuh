@@ -19,18 +19,24 @@ struct TeamPlan {
   int64_t tasks = 0;  // of one batch and head: the tiles, and then any lines
 };
 
-// Each thread holds kPacks packs of N elements, interleaved with its neighbours'.
+// Each thread holds kPacks packs of N elements, interleaved with its neighbours'. Only the most
+// general team has 64-bit indices, because the others are short of
+// instruction slots.
 template <class T, int N, int kPacks>
 class HeadTeam {
   using A = Acc<T>;
 
  public:
   using Element = T;
-  static constexpr bool kPacked = N > 1;
+  static constexpr bool kGeneral = N == 1 && kPacks > 1, kTakesChunks = kPacks * N > 1;
+  using Index = std::conditional_t<kGeneral, uint64_t, uint32_t>;
   static constexpr bool kBatches = sizeof(T) < 8 || kPacks == 1;
 
   struct Loaded {
     Pack<T, N> packs[kPacks];
+  };
+  struct Kept {
+    Pack<A, 1> packs[kPacks];
   };
   struct Sum {
     A of[kPacks][N] = {};
@@ -53,15 +59,17 @@ class HeadTeam {
   static __device__ __forceinline__ A max(A a, A b) { return Math<T>::max(a, b); }
   static __device__ __forceinline__ A product(A a, A b) { return multiply_rounded(a, b); }
 
-  // In halves, because a branch on the width would wait for each load. A negative int32 comes out
-  // above 2³¹, where no int32 index is in range.
-  static __device__ __forceinline__ int64_t index_at(IndexArray array, int64_t i, bool exists,
-                                                     int64_t otherwise) {
-    const uint32_t* words = static_cast<const uint32_t*>(array.data) + (i << array.wide);
-    uint2 halves = bit_cast<uint2>(otherwise);
-    if (exists) halves = {words[0], 0};
-    if (exists & array.wide) halves.y = words[1];
-    return bit_cast<int64_t>(halves);
+  static __device__ __forceinline__ char* keep(char* address) { return pinned(address); }
+
+  // In halves, because a branch on the width would wait for each load. Negative indices come out
+  // too large to be in range.
+  static __device__ __forceinline__ Index index_at(IndexArray array, Index i, bool exists) {
+    const auto* words = reinterpret_cast<const uint32_t*>(static_cast<const char*>(array.data) +
+                                                          uint64_t{i} * (array.wide ? 8U : 4U));
+    const uint32_t low = exists ? words[0] : 0, high = exists & array.wide ? words[1] : 0;
+    if constexpr (kGeneral)
+      return array.wide ? uint64_t{high} << 32 | low : int64_t{static_cast<int32_t>(low)};
+    return high == 0 ? low : ~0U;
   }
 
   __device__ __forceinline__ int way() const { return way_; }
@@ -75,13 +83,11 @@ class HeadTeam {
     __syncwarp(kFullWarp >> (kWarp - lanes_) << (lane_index() - lane_));
   }
 
-  __device__ __forceinline__ Loaded load(const T* address, int width) const {
-    Loaded loaded = {};
-#pragma unroll
-    for (int k = 0; k < kPacks; ++k) {
-      if (column(k) < width) loaded.packs[k] = load_pack<N>(address + column(k));
-    }
-    return loaded;
+  __device__ __forceinline__ Loaded load(const T* address, int width, bool exists) const {
+    return load_as<Loaded>(address, width, exists);
+  }
+  __device__ __forceinline__ Kept load_kept(const A* address, int width) const {
+    return load_as<Kept>(address, width, true);
   }
 
   __device__ __forceinline__ A dot(const Loaded& a, const Loaded& b) const {
@@ -90,13 +96,9 @@ class HeadTeam {
     team_sum(sum, Team{lanes_, 1}, static_cast<A*>(nullptr));
     return sum[0];
   }
-  __device__ __forceinline__ void add(Sum& sum, A weight, const Loaded& x) const {
+  template <class Held>
+  __device__ __forceinline__ void add(Sum& sum, A weight, const Held& x) const {
     for_each([&](int k, int i) { sum.of[k][i] += weight * x.packs[k].get(i); });
-  }
-  __device__ __forceinline__ void add_kept(Sum& sum, A weight, const A* kept, int width) const {
-    for_each([&](int k, int i) {
-      sum.of[k][i] += column(k) + i < width ? weight * kept[column(k) + i] : 0;
-    });
   }
   __device__ __forceinline__ void add_to_first(Sum& sum, A x) const { sum.of[0][0] += x; }
   __device__ __forceinline__ void scale(Sum& sum, A factor) const {
@@ -126,6 +128,16 @@ class HeadTeam {
 
  private:
   __device__ __forceinline__ int column(int k) const { return (k * lanes_ + lane_) * N; }
+
+  template <class Held, class S>
+  __device__ __forceinline__ Held load_as(const S* address, int width, bool exists) const {
+    Held held = {};
+#pragma unroll
+    for (int k = 0; k < kPacks; ++k) {
+      if (exists & (column(k) < width)) held.packs[k] = load_pack<N>(address + column(k));
+    }
+    return held;
+  }
 
   template <class Visitor>
   static __device__ __forceinline__ void for_each(Visitor visit) {
@@ -157,11 +169,12 @@ struct TeamPlace {
 
 // As many as fit without spilling registers.
 template <class Kind, class Space>
-constexpr int kPatternBlocks = sizeof(typename Space::Element) == 8 ? 2
-                               : sizeof(typename Space::Sum) == 4   ? 8
-                               : !Space::kPacked                    ? 4
-                               : Kind::kJob == PatternJob::kSums    ? 6
-                                                                    : 5;
+constexpr int kPatternBlocks =
+    sizeof(typename Space::Element) == 8                                                ? 2
+    : sizeof(typename Space::Sum) == 4                                                  ? 8
+    : Space::kGeneral || (Kind::kJob == PatternJob::kAttentionGrad && !Kind::kAdditive) ? 4
+    : Kind::kJob == PatternJob::kSums                                                   ? 6
+                                                                                        : 5;
 
 template <class Kind, class Space>
 __global__ void __launch_bounds__(kPatternThreads, kPatternBlocks<Kind, Space>)
@@ -184,7 +197,7 @@ __global__ void __launch_bounds__(kPatternThreads, kPatternBlocks<Kind, Space>)
 }
 
 template <class T>
-__global__ void __launch_bounds__(kPatternThreads)
+__global__ void __launch_bounds__(kPatternThreads, 5)
     merge_pieces_kernel(const __grid_constant__ TeamPlan plan) {
   using Space = HeadTeam<T, 1, kLaneElements>;
   const TeamPlace place(plan);
@@ -202,6 +215,14 @@ inline void launch_teams(void (*kernel)(TeamPlan), const TeamPlan& plan, bool ov
   const int64_t threads = view.batches * plan.tasks * view.heads
                           << (plan.lane_bits + plan.way_bits);
   launch(kernel, {ceil_div(threads, kPatternThreads), kPatternThreads, 0, overlaps}, context, plan);
+}
+
+inline bool fits_32_bits(const PatternView& view) {
+  int64_t largest = larger(view.lines.entries, larger(view.lines.count, view.lines.partner_count));
+  for (const HeadOperand& x : {view.queries, view.grad, view.out, view.keys, view.values,
+                               view.given, view.scores, view.weights})
+    largest = larger(largest, x.index * sizeof(double));
+  return largest <= tuning.pattern_most_narrow;
 }
 
 template <class T, class Kind>
@@ -231,15 +252,16 @@ void run_pattern_job(TeamPlan plan, Context& context) {
     }
     launch_teams(kernel, plan, false, context);
   };
+  const bool small = fits_32_bits(view);
   if constexpr (!Kind::kAttends) {
-    if (width < 4 || (width == 4 && !aligned))
+    if (small && (width < 4 || (width == 4 && !aligned)))
       return run(pattern_kernel<Kind, HeadTeam<T, 1, 1>>, 1);
   }
   if constexpr (Kind::kJob != PatternJob::kDropoutFactors) {
-    run(aligned ? pattern_kernel<Kind, HeadTeam<T, N, kLaneElements / N>>
-                : pattern_kernel<Kind, HeadTeam<T, 1, kLaneElements>>,
-        kLaneElements);
+    if (small && aligned)
+      return run(pattern_kernel<Kind, HeadTeam<T, N, kLaneElements / N>>, kLaneElements);
   }
+  run(pattern_kernel<Kind, HeadTeam<T, 1, kLaneElements>>, kLaneElements);
 }
 
 template <class T>

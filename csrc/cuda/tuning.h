@@ -35,12 +35,13 @@ constexpr int kWarp = 32;
   /* mv_grad. */                                                                                   \
   X(mv_one_pass_most_kb, 65536)   /* a larger matrix is written and read faster in turn */         \
   X(mv_lanes, 32)                 /* threads along a row */                                        \
-  X(mv_sum_trips, 4)              /* of a thread down its strip */                                 \
+  X(mv_sum_trips, 6)              /* of a thread down its strip */                                 \
   X(mv_write_trips, 2)                                                                             \
   X(mv_across_trips, 2)                                                                            \
   X(mv_least_ragged_packs, 8)     /* narrower misaligned rows move element by element */           \
   /* sddmm and spmm. */                                                                            \
-  X(pattern_way_entries, 3)       /* of an average line, for each thread that shares it */         \
+  X(pattern_way_entries, 6)       /* of an average line, for each thread that shares it */         \
+  X(pattern_most_narrow, 0x7fffffff) /* the largest count or stride for 32-bit indices */          \
   /* On Hopper, a kernel may start while the one ahead of it ends. */                              \
   X(overlap_kernels, 1)
 // clang-format on

@@ -11,14 +11,15 @@ namespace gradops {
 namespace {
 
 // The same factors as the fused kernels draw.
-Tensor dropout_factors_kernel(const Tensor& seed, at::TensorList arrays, c10::SymInt heads,
-                              double p, at::ScalarType dtype) {
+Tensor dropout_factors_kernel(const Tensor& seed, at::TensorList arrays, c10::SymInt columns,
+                              c10::SymInt heads, double p, at::ScalarType dtype) {
   const Pattern pattern(arrays);
   c10::SymDimVector shape(seed.sym_sizes());
   shape.append({pattern.entries(), std::move(heads)});
   Tensor result = at::empty_symint(shape, seed.options().dtype(dtype));
   if (!has_work(result)) return result;
-  PatternCall call(PatternJob::kDropoutFactors, pattern, INT64_MAX, HeadShape(result, 0), result);
+  PatternCall call(PatternJob::kDropoutFactors, pattern, columns.expect_int(), HeadShape(result, 0),
+                   result);
   call.view.weights = call.operand(result);
   call.set_dropout(p, seed);
   call.run(Checks("dropout"));
@@ -35,8 +36,8 @@ ComposedAttention::ComposedAttention(const Attention& given)
   if (given.additive) slopes_ = at::ones_like(scores).masked_fill(scores.le(0), given.factor);
   weights_ = rows_of(given.pattern, scores, true).softmax(sloped(scores));
   if (given.dropout_p > 0) {
-    dropout_ = kDropoutFactors(*given.seed, given.pattern.arrays(), scores.sym_size(-1),
-                               given.dropout_p, scores.scalar_type());
+    dropout_ = kDropoutFactors(*given.seed, given.pattern.arrays(), v_.sym_size(-3),
+                               scores.sym_size(-1), given.dropout_p, scores.scalar_type());
   }
 }
 
@@ -83,7 +84,7 @@ Tensor ComposedAttention::tangent(const Tensors& tangents) const {
 TORCH_LIBRARY_FRAGMENT(gradops, library) {
   define_without_derivative(
       library,
-      "_dropout_factors(Tensor seed, Tensor[] pattern, SymInt heads, float p, "
+      "_dropout_factors(Tensor seed, Tensor[] pattern, SymInt columns, SymInt heads, float p, "
       "ScalarType dtype) -> Tensor",
       dropout_factors_kernel);
 }

@@ -85,8 +85,9 @@ auto with_matrix(const Checks& check, Argument mat, Body body) {
     return body(SparseMatrix(check, mat));
   } catch (const cpu::MalformedIndices& error) {
     TORCH_CHECK(false, check.op, ": the indices of ", mat.name, " ", error.what());
-  } catch (c10::Error& error) {
-    TORCH_RETHROW(error, "in ", check.op, ", with the sparse matrix ", mat.name);
+  } catch (const c10::Error& error) {
+    if (error.msg().find("indices") == std::string::npos) throw;
+    TORCH_CHECK(false, check.op, ": ", mat.name, " is malformed: ", error.msg());
   }
 }
 

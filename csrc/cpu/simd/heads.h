@@ -12,18 +12,23 @@ namespace gradops::cpu::GRADOPS_ISA {
 template <class T, int N>
 class HeadSpace {
   using A = Acc<T>;
-  using M = Math<A, N>;
-  using V = typename M::Value;
+  // Compilers keep a vector of one lane in memory.
+  using V = std::conditional_t<N == 1, A, Vector<A, N>>;
+
+  // Features are read where they are used.
+  template <class S>
+  struct Span {
+    const S* data;
+    int width;
+  };
 
  public:
   using Element = T;
-  static constexpr bool kBatches = false;
+  using Index = uint64_t;
+  using Loaded = Span<T>;
+  using Kept = Span<A>;
+  static constexpr bool kBatches = false, kTakesChunks = N > 1;
 
-  // Features are read where they are used.
-  struct Loaded {
-    const T* data;
-    int width;
-  };
   struct Sum {
     V of[N == 1 ? 1 : kMostHeadWidth / N];
     int vectors;
@@ -34,7 +39,11 @@ class HeadSpace {
 
   mutable bool in_range = true;
 
-  static GRADOPS_INLINE A widen(T x) { return GRADOPS_ISA::load<1>(&x)[0]; }
+  static GRADOPS_INLINE A widen(A x) { return x; }
+  template <class Half>
+  static GRADOPS_INLINE A widen(Half x) {
+    return GRADOPS_ISA::load<1>(&x)[0];
+  }
   static GRADOPS_INLINE T narrow(A x) {
     T result;
     GRADOPS_ISA::store<1>(&result, Math<A, 1>::splat(x));
@@ -48,9 +57,9 @@ class HeadSpace {
     return rounded;
   }
 
-  static GRADOPS_INLINE int64_t index_at(IndexArray array, int64_t i, bool exists,
-                                         int64_t otherwise) {
-    return exists ? array[i] : otherwise;
+  static GRADOPS_INLINE char* keep(char* address) { return address; }
+  static GRADOPS_INLINE Index index_at(IndexArray array, Index i, bool exists) {
+    return exists ? array[static_cast<int64_t>(i)] : 0;
   }
 
   static constexpr int way() { return 0; }
@@ -61,23 +70,32 @@ class HeadSpace {
   static void finish_reading() {}
   void require_in_range(bool valid) const { in_range &= valid; }
 
-  static GRADOPS_INLINE Loaded load(const T* address, int width) { return {address, width}; }
+  static GRADOPS_INLINE Loaded load(const T* address, int width, bool exists) {
+    return {address, exists ? width : 0};
+  }
+  static GRADOPS_INLINE Kept load_kept(const A* address, int width) { return {address, width}; }
 
   static GRADOPS_INLINE A dot(Loaded a, Loaded b) {
-    V sum{};
-    for_each_vector<N>(smaller(a.width, b.width), [&](int64_t at, auto count) {
-      sum += GRADOPS_ISA::load<N>(a.data + at, count) * GRADOPS_ISA::load<N>(b.data + at, count);
-    });
-    return M::fold(sum, [](V x, V y) { return x + y; })[0];
-  }
-  static GRADOPS_INLINE void add(Sum& sum, A weight, Loaded x) {
-    add_kept(sum, weight, x.data, x.width);
+    const int64_t width = smaller(a.width, b.width);
+    if constexpr (N == 1) {
+      return width > 0 ? widen(*a.data) * widen(*b.data) : 0;
+    } else {
+      V sum{};
+      for_each_vector<N>(width, [&](int64_t at, auto count) {
+        sum += GRADOPS_ISA::load<N>(a.data + at, count) * GRADOPS_ISA::load<N>(b.data + at, count);
+      });
+      return Math<A, N>::fold(sum, [](V x, V y) { return x + y; })[0];
+    }
   }
   template <class S>
-  static GRADOPS_INLINE void add_kept(Sum& sum, A weight, const S* kept, int width) {
-    for_each_vector<N>(width, [&](int64_t at, auto count) {
-      sum.of[N == 1 ? 0 : at / N] += weight * GRADOPS_ISA::load<N>(kept + at, count);
-    });
+  static GRADOPS_INLINE void add(Sum& sum, A weight, Span<S> x) {
+    if constexpr (N == 1) {
+      if (x.width > 0) sum.of[0] += weight * widen(*x.data);
+    } else {
+      for_each_vector<N>(x.width, [&](int64_t at, auto count) {
+        sum.of[at / N] += weight * GRADOPS_ISA::load<N>(x.data + at, count);
+      });
+    }
   }
   static GRADOPS_INLINE void add_to_first(Sum& sum, A x) { sum.of[0] += x; }
   static GRADOPS_INLINE void scale(Sum& sum, A factor) {
@@ -86,9 +104,13 @@ class HeadSpace {
 
   template <class S>
   static GRADOPS_INLINE void store_singly(S* address, const Sum& sum, int width) {
-    for_each_vector<N>(width, [&](int64_t at, auto count) {
-      GRADOPS_ISA::store<N>(address + at, sum.of[N == 1 ? 0 : at / N], count);
-    });
+    if constexpr (N == 1) {
+      if (width > 0) GRADOPS_ISA::store<1>(address, Math<A, 1>::splat(sum.of[0]));
+    } else {
+      for_each_vector<N>(width, [&](int64_t at, auto count) {
+        GRADOPS_ISA::store<N>(address + at, sum.of[at / N], count);
+      });
+    }
   }
   static GRADOPS_INLINE void store(T* address, const Sum& sum, int width) {
     store_singly(address, sum, width);
@@ -114,7 +136,8 @@ class HeadKernels {
 
  private:
   template <class Kind, class Chosen>
-  static bool run(const PatternPlan& plan, int64_t batch, const Piece& piece) {
+  __attribute__((flatten)) static bool run(const PatternPlan& plan, int64_t batch,
+                                           const Piece& piece) {
     const Chosen space;
     for (const HeadOperand* operand : {&plan.view.keys, &plan.view.values})
       prefetch_partners(plan.view, *operand, batch, piece);
