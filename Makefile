@@ -44,5 +44,5 @@ format:
 # Keeps .venv, which is slow to make again.
 clean:
 	rm -rf build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache
-	find torch_gradops -name '*.so' -delete
+	find torch_gradops \( -name '*.so' -o -name _build.json \) -delete
 	find . -name .venv -prune -o -name __pycache__ -prune -exec rm -rf {} +

@@ -1,5 +1,6 @@
 """Builds the operator library. GRADOPS_CUDA=1 or 0 forces a CUDA or a CPU-only build."""
 
+import json
 import os
 import platform
 import shutil
@@ -77,6 +78,10 @@ def library() -> Extension:
     )
 
 
+def cuda_architectures() -> list[str]:
+    return [flag.rpartition("code=")[2] for flag in cpp_extension._get_cuda_arch_flags()]
+
+
 class BuildLibrary(cpp_extension.BuildExtension):
     def build_extension(self, ext: Extension) -> None:
         ext.extra_objects = []
@@ -89,6 +94,19 @@ class BuildLibrary(cpp_extension.BuildExtension):
                 extra_postargs=CXX_FLAGS + flags,
             )
         super().build_extension(ext)
+
+    def run(self) -> None:
+        super().run()
+        # Read before the library is loaded, which under another PyTorch would fail or crash.
+        (ext,) = self.extensions
+        with_cuda = ("GRADOPS_WITH_CUDA", None) in ext.define_macros
+        record = {
+            "torch": torch.__version__,
+            "cuda": torch.version.cuda if with_cuda else None,
+            "architectures": cuda_architectures() if with_cuda else [],
+        }
+        library_path = Path(self.get_ext_fullpath(ext.name))
+        library_path.with_name("_build.json").write_text(json.dumps(record) + "\n")
 
 
 setup(

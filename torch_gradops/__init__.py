@@ -1,14 +1,22 @@
 """Right, deterministic and fast backward operators for PyTorch, and drop-in functions over them."""
 
-from torch_gradops import _autocast, functions  # noqa: F401  (_autocast registers kernels)
+import torch
+
+from torch_gradops import _autocast, _vmap, functions  # noqa: F401  (they register rules)
 from torch_gradops._attention import edge_softmax, gat_attention, sddmm, sparse_attention, spmm
 from torch_gradops._dense import l2_normalize, mv, normalize, trunc
+from torch_gradops._patch import patch
 from torch_gradops._pattern import Pattern
 from torch_gradops._softmax import log_softmax, segment_log_softmax, segment_softmax, softmax
 from torch_gradops._sparse import sparse_coo_tensor, sparse_csr_tensor, values
+from torch_gradops._version import __version__
+
+if torch.distributed.is_available():
+    from torch_gradops import _dtensor  # noqa: F401
 
 __all__ = [
     "Pattern",
+    "__version__",
     "edge_softmax",
     "functions",
     "gat_attention",
@@ -16,6 +24,7 @@ __all__ = [
     "log_softmax",
     "mv",
     "normalize",
+    "patch",
     "sddmm",
     "segment_log_softmax",
     "segment_softmax",

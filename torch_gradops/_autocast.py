@@ -1,4 +1,8 @@
-"""Autocast as stock does it. On CUDA, `mv` runs in low precision and the rest in float32."""
+"""Autocast as stock does it.
+
+On CUDA, `mv` runs in low precision, and the softmaxes and normalisations in float32. On both
+devices, attention and its products run in low precision, as `matmul` and dense attention do.
+"""
 
 from typing import Any
 
@@ -15,14 +19,18 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype) if eligible else tensor
 
 
-def _without_autocast(op: Any, *arguments: Any) -> Any:
-    with torch.autocast("cuda", enabled=False):
+def _without_autocast(op: Any, *arguments: Any, device: str = "cuda") -> Any:
+    with torch.autocast(device, enabled=False):
         return op(*arguments)
 
 
-def _mv(input: Tensor, vec: Tensor) -> Any:
-    dtype = torch.get_autocast_dtype("cuda")
-    return _without_autocast(ops._mv, _cast(input, dtype), _cast(vec, dtype))
+def _register_in_low_precision(name: str, device: str) -> None:
+    def kernel(*arguments: Any) -> Any:
+        dtype = torch.get_autocast_dtype(device)
+        cast = (_cast(a, dtype) if isinstance(a, Tensor) else a for a in arguments)
+        return _without_autocast(getattr(ops, name), *cast, device=device)
+
+    _kernels.impl(name, kernel, f"Autocast{device.upper()}")
 
 
 def _softmax(
@@ -41,7 +49,10 @@ def _register_in_float32(name: str) -> None:
     _kernels.impl(name, kernel, "AutocastCUDA")
 
 
-_kernels.impl("_mv", _mv, "AutocastCUDA")
+for _name in ("_sddmm", "_spmm", "sparse_attention", "gat_attention"):
+    _register_in_low_precision(_name, "cpu")
+    _register_in_low_precision(_name, "cuda")
+_register_in_low_precision("_mv", "cuda")
 _kernels.impl("_softmax", _softmax, "AutocastCUDA")
 _register_in_float32("_normalize")
 _register_in_float32("_grouped_softmax")

@@ -1,16 +1,48 @@
-"""Loads the compiled operators."""
+"""Loads the compiled operators, if they were built for this PyTorch."""
 
 import importlib.util
+import json
+from pathlib import Path
+from typing import Any
 
 import torch
 
+REBUILD = (
+    "Rebuild it from its source folder or URL: "
+    "pip install --no-build-isolation --force-reinstall --no-deps --no-cache-dir <source>"
+)
 
-def _load() -> None:
+
+def _release(version: str, cuda: str | None) -> tuple[str, str | None]:
+    return version.partition("+")[0], cuda and cuda.partition(".")[0]
+
+
+def _describe(version: str, cuda: str | None) -> str:
+    return f"PyTorch {version}" + (f" with CUDA {cuda}" if cuda else "")
+
+
+def _load() -> dict[str, Any]:
     spec = importlib.util.find_spec("torch_gradops._C")
-    if spec is None or spec.origin is None:
+    library = Path(spec.origin) if spec and spec.origin else None
+    if library is None or not library.with_name("_build.json").exists():
         raise ImportError("torch_gradops is not built; run `make build` in its source folder")
-    torch.ops.load_library(spec.origin)
+    record: dict[str, Any] = json.loads(library.with_name("_build.json").read_text())
+    built = record["torch"], record["cuda"]
+    running = torch.__version__, torch.version.cuda if record["cuda"] else None
+    if _release(*built) != _release(*running):
+        raise ImportError(
+            f"torch_gradops was built for {_describe(*built)}, but this is {_describe(*running)}. "
+            + REBUILD
+        )
+    try:
+        torch.ops.load_library(str(library))
+    except OSError as error:
+        raise ImportError(
+            f"torch_gradops was built for another build of {_describe(*built)}, and its library "
+            f"does not load ({error.__cause__ or error}). {REBUILD}"
+        ) from None
+    return record
 
 
-_load()
+build = _load()
 ops = torch.ops.gradops

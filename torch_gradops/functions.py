@@ -24,7 +24,11 @@ __all__ = [
 ]
 
 
-class Mv(Function):
+class _Batchable(Function):
+    generate_vmap_rule = True
+
+
+class Mv(_Batchable):
     """`Mv.apply(mat, vec)`"""
 
     @staticmethod
@@ -42,7 +46,7 @@ class Mv(Function):
         return ops.mv_grad(grad, mat, vec, ctx.needs_input_grad)
 
 
-class Trunc(Function):
+class Trunc(_Batchable):
     """`Trunc.apply(x)`"""
 
     @staticmethod
@@ -58,7 +62,7 @@ class Trunc(Function):
         return ops.trunc_grad(grad)
 
 
-class _SavesOutput(Function):
+class _SavesOutput(_Batchable):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, int], output: Tensor) -> None:
         ctx.save_for_backward(output)
@@ -103,7 +107,7 @@ class SparseSoftmax(_SavesOutput):
         return op(grad, out, ctx.dim), None
 
 
-class L2Normalize(Function):
+class L2Normalize(_Batchable):
     """`L2Normalize.apply(x, dim, eps)`: `x / sqrt(sum(x²) + eps)`."""
 
     @staticmethod
@@ -123,7 +127,7 @@ class L2Normalize(Function):
         return ops.norm_grad(grad, x, norm, ctx.dim), None, None
 
 
-class SegmentSoftmax(Function):
+class SegmentSoftmax(_Batchable):
     """`SegmentSoftmax.apply(src, ptr)`"""
 
     @staticmethod

@@ -1,0 +1,194 @@
+"""Sharding rules for the dense operators on `DTensor`.
+
+Where each rank holds whole slices, it runs the usual kernel. Along a sharded dim, the ranks
+all-reduce one scalar for each slice (two in a forward pass) and the tensor stays where it is.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import _functional_collectives as collectives
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+from torch_gradops._library import ops
+
+Rule = Callable[..., Any]
+
+
+def _rule(*names: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        # A sharding strategy, which is the public way, can only redistribute whole operands.
+        @torch.no_grad()
+        def handle(op: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+            if any(isinstance(a, Tensor) and not isinstance(a, DTensor) for a in arguments):
+                raise TypeError(f"{op.name()}: got both DTensor and plain tensor arguments")
+            defaults = [a.default_value for a in op._schema.arguments if not a.kwarg_only]
+            return rule(op, *arguments, *defaults[len(arguments) :], **options)
+
+        for name in names:
+            DTensor._op_dispatcher._custom_op_handlers[getattr(ops, name).default] = handle
+        return rule
+
+    return register
+
+
+class _Layout:
+    """How an operator's operands are spread over a mesh."""
+
+    def __init__(self, model: DTensor) -> None:
+        self.mesh, self.shape = model.device_mesh, model.shape
+        self.placements = [
+            Shard(p.dim % model.dim()) if type(p) is Shard else Replicate()
+            for p in model.placements
+        ]
+
+    def local(self, tensor: DTensor, placements: Sequence[Placement] | None = None) -> Tensor:
+        return tensor.redistribute(self.mesh, placements or self.placements).to_local()
+
+    def whole(
+        self,
+        local: Tensor,
+        placements: Sequence[Placement] | None = None,
+        shape: Sequence[int] | None = None,
+    ) -> DTensor:
+        model = torch.empty(self.shape if shape is None else shape, device="meta")
+        return DTensor.from_local(
+            local.contiguous(),
+            self.mesh,
+            placements or self.placements,
+            shape=model.shape,
+            stride=model.stride(),
+        )
+
+
+class _Slices(_Layout):
+    def __init__(self, op: Any, model: DTensor, dim: int) -> None:
+        super().__init__(model)
+        rank = max(model.dim(), 1)
+        if not -rank <= dim < rank:
+            raise IndexError(f"{op.name()}: dim is {dim}, but must be in [{-rank}, {rank - 1}]")
+        self.dim = dim % rank
+        # The dims of the mesh that cut the slices.
+        self.cuts = [i for i, p in enumerate(self.placements) if p.is_shard(self.dim)]
+        self.per_slice = [Replicate() if p.is_shard(self.dim) else p for p in self.placements]
+        self.per_slice_shape = [1 if d == self.dim else n for d, n in enumerate(self.shape)]
+
+    def all_reduce(self, scalars: Tensor, how: str) -> Tensor:
+        for cut in self.cuts:
+            scalars = collectives.wait_tensor(
+                collectives.all_reduce(scalars.contiguous(), how, (self.mesh, cut))
+            )
+        return scalars
+
+    def sum(self, x: Tensor) -> Tensor:
+        return self.all_reduce(x.sum(self.dim, keepdim=True), "sum")
+
+    def peak(self, x: Tensor) -> Tensor:
+        """Finite even for a slice of `-inf`, and for a rank that holds none of it."""
+        lowest = torch.finfo(x.dtype).min
+        if x.shape[self.dim] == 0:
+            return self.all_reduce(x.sum(self.dim, keepdim=True) + lowest, "max")
+        return self.all_reduce(x.amax(self.dim, keepdim=True).clamp_min(lowest), "max")
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+@_rule("_softmax")
+def _softmax(op: Any, x: DTensor, dim: int, log: bool, safe: bool, dtype: Any) -> DTensor:
+    slices = _Slices(op, x, dim)
+    local = slices.local(x)
+    if not slices.cuts:
+        return slices.whole(op(local, dim, log, safe, dtype))
+    gaps = _wide(local.to(dtype or x.dtype))
+    gaps = gaps - slices.peak(gaps)
+    terms = gaps.exp()
+    total = slices.sum(terms).clamp_min(1 if safe else 0)
+    return slices.whole((gaps - total.log() if log else terms / total).to(dtype or x.dtype))
+
+
+@_rule("softmax_grad", "log_softmax_grad")
+def _softmax_grad(op: Any, grad: DTensor, out: DTensor, dim: int, **options: Any) -> DTensor:
+    slices = _Slices(op, out, dim)
+    g, y = slices.local(grad), slices.local(out)
+    if not slices.cuts:
+        return slices.whole(op(g, y, dim, **options))
+    g, y = _wide(g), _wide(y)
+    if op is ops.softmax_grad.default:
+        result = y * (g - slices.sum(g * y))
+    else:
+        result = g - y.exp() * slices.sum(g)
+        if options.get("safe"):
+            result = result.masked_fill(slices.peak(y) == torch.finfo(y.dtype).min, 0)
+    return slices.whole(result.to(options.get("dtype") or out.dtype))
+
+
+@_rule("_normalize")
+def _normalize(op: Any, x: DTensor, dim: int, eps: float, adds_eps: bool) -> tuple[Any, Any]:
+    slices = _Slices(op, x, dim)
+    local = slices.local(x)
+    if slices.cuts:
+        # The ranks' own norms are combined in units of the largest, so that nothing overflows.
+        own = op(local, dim, 0.0)[1]
+        unit = slices.peak(own).clamp_min(torch.finfo(own.dtype).tiny)
+        norm = slices.sum((own / unit).square()).sqrt() * unit
+        if adds_eps:
+            norm = norm.hypot(norm.new_tensor(eps**0.5))
+        result = (local / (norm if adds_eps else norm.clamp_min(eps))).to(x.dtype)
+    else:
+        result, norm = op(local, dim, eps, adds_eps)
+    return slices.whole(result), slices.whole(norm, slices.per_slice, slices.per_slice_shape)
+
+
+@_rule("norm_grad")
+def _norm_grad(
+    op: Any, grad: DTensor, x: DTensor, norm: DTensor, dim: int, min_norm: float = 0.0
+) -> DTensor:
+    slices = _Slices(op, x, dim)
+    g, local, length = slices.local(grad), slices.local(x), slices.local(norm, slices.per_slice)
+    if not slices.cuts:
+        return slices.whole(op(g, local, length, dim, min_norm=min_norm))
+    divisor = _wide(length).clamp_min(min_norm)
+    unit = local / divisor
+    projection = slices.sum(unit * g).masked_fill(length < min_norm, 0)
+    return slices.whole(((g - unit * projection) / divisor).to(x.dtype))
+
+
+@_rule("_trunc", "trunc_grad")
+def _elementwise(op: Any, x: DTensor) -> DTensor:
+    layout = _Layout(x)
+    return layout.whole(op(layout.local(x)))
+
+
+class _Matrix(_Layout):
+    def along(self, dim: int, summed: bool = False) -> list[Placement]:
+        """Of a vector as long as `dim`. A `summed` one is a sum over the other dim."""
+        other: Placement = Partial() if summed else Replicate()
+        return [
+            Shard(0) if p.is_shard(dim) else other if p.is_shard() else p for p in self.placements
+        ]
+
+
+@_rule("_mv")
+def _mv(op: Any, mat: DTensor, vec: DTensor) -> DTensor:
+    matrix = _Matrix(mat)
+    product = op(matrix.local(mat), matrix.local(vec, matrix.along(1)))
+    return matrix.whole(product, matrix.along(0, summed=True), mat.shape[:1])
+
+
+@_rule("mv_grad")
+def _mv_grad(
+    op: Any, grad: DTensor, mat: DTensor, vec: DTensor, wanted: Sequence[bool]
+) -> tuple[Any, Any]:
+    matrix = _Matrix(mat)
+    local = matrix.local
+    grad_mat, grad_vec = op(
+        local(grad, matrix.along(0)), local(mat), local(vec, matrix.along(1)), wanted
+    )
+    return (
+        matrix.whole(grad_mat) if wanted[0] else None,
+        matrix.whole(grad_vec, matrix.along(1, summed=True), vec.shape) if wanted[1] else None,
+    )
