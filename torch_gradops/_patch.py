@@ -3,11 +3,11 @@
 import contextlib
 import functools
 import importlib
-import importlib.util
-import sys
+import inspect
 import threading
 import warnings
 from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -22,27 +22,44 @@ FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 DEVICES = ("cpu", "cuda") if ops._has_cuda() else ("cpu",)
 
 
-def _is_covered(tensor: Any, layouts: tuple[torch.layout, ...] = (torch.strided,)) -> bool:
-    return (
-        type(tensor) in (Tensor, torch.nn.Parameter)
-        and not tensor.is_nested
-        and tensor.layout in layouts
-        and tensor.dtype in FLOATS
-        and tensor.device.type in DEVICES
+def _is_eager() -> bool:
+    """A traced graph outlives the patch, and `torch.func` has rules for all the stock code."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        or torch._C._are_functorch_transforms_active()
     )
 
 
-def _sparse_softmax(ours: Function, stock: Any, x: Tensor, dim: int, dtype: Any = None) -> Any:
-    if _is_covered(x, SPARSE_LAYOUTS) and dtype in (None, *FLOATS):
+def _is_covered(x: Any, dim: Any, layouts: tuple[torch.layout, ...] = (torch.strided,)) -> bool:
+    return (
+        type(x) in (Tensor, torch.nn.Parameter)
+        and not x.is_nested
+        and x.layout in layouts
+        and x.dtype in FLOATS
+        and x.device.type in DEVICES
+        and type(dim) is int
+        and -x.dim() <= dim < x.dim()
+    )
+
+
+def _sparse_softmax(
+    ours: Function, stock: Any, keys: Any, x: Tensor, dim: int, dtype: Any = None
+) -> Any:
+    if _is_eager() and _is_covered(x, dim, SPARSE_LAYOUTS) and dtype in (None, *FLOATS):
         return ours(x, dim, dtype)
-    return stock.call_boxed(torch._C._dispatch_keys(x), x, dim, dtype)
+    return stock.call_boxed(keys, x, dim, dtype)
 
 
 def _backward(
     ours: Function, stock: Any, keys: Any, grad: Tensor, out: Tensor, dim: int, dtype: torch.dtype
 ) -> Any:
-    alike = (grad.shape, grad.dtype, grad.device) == (out.shape, out.dtype, out.device)
-    if alike and _is_covered(grad) and _is_covered(out) and dtype in FLOATS:
+    if (
+        _is_covered(grad, dim)
+        and _is_covered(out, dim)
+        and (grad.shape, grad.dtype, grad.device) == (out.shape, out.dtype, out.device)
+        and (dtype == out.dtype or out.is_cuda and (dtype, out.dtype) == (torch.half, torch.float))
+    ):
         return ours(grad, out, dim, dtype=dtype)
     return stock.call_boxed(keys, grad, out, dim, dtype)
 
@@ -50,75 +67,118 @@ def _backward(
 @contextlib.contextmanager
 def _aten_kernels() -> Iterator[None]:
     library = torch.library.Library("aten", "IMPL")
+
+    def override(op: str, key: str, route: Function, ours: Function, stock_key: str) -> None:
+        # Otherwise Dynamo would compile the kernel when a graph break runs its operator.
+        route = torch.compiler.disable(route)
+        kernel = functools.partial(route, ours, torch.library.get_kernel(op, stock_key))
+        library.impl(op, kernel, key, with_keyset=True, allow_override=True)
+
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             for name in ("softmax", "log_softmax"):
                 # Above autograd, so that a backward pass that runs after `undo` is ours too.
-                op = f"aten::_sparse_{name}.int"
-                stock = torch.library.get_kernel(op, "SparseCPU")
-                kernel = functools.partial(_sparse_softmax, getattr(_softmax, name), stock)
-                library.impl(op, kernel, "CompositeImplicitAutograd", allow_override=True)
+                op, ours = f"aten::_sparse_{name}.int", getattr(_softmax, name)
+                override(op, "CompositeImplicitAutograd", _sparse_softmax, ours, "SparseCPU")
                 op, ours = f"aten::_{name}_backward_data", getattr(ops, f"{name}_grad").default
                 for key in map(str.upper, DEVICES):
-                    kernel = functools.partial(_backward, ours, torch.library.get_kernel(op, key))
-                    library.impl(op, kernel, key, with_keyset=True, allow_override=True)
+                    override(op, key, _backward, ours, key)
         yield
     finally:
         library._destroy()
 
 
-def _normalize(stock: Function) -> Function:
-    def normalize(
-        input: Tensor, p: float = 2.0, dim: Any = 1, eps: float = 1e-12, out: Tensor | None = None
-    ) -> Any:
-        if out is None and _is_covered(input):
-            return _dense.normalize(input, p, dim, eps)
-        return stock(input, p, dim, eps, out)
+def _normalize(stock: Function, input: Any, p: Any, dim: Any, eps: Any, out: Any) -> Any:
+    if (
+        _is_eager()
+        and _is_covered(input, dim)
+        and not torch.overrides.has_torch_function_unary(input)
+        and isinstance(p, (int, float))
+        and p == 2
+        and isinstance(eps, (int, float))
+        and out is None
+    ):
+        return _dense.normalize(input, p, dim, eps)
+    return stock(input, p, dim, eps, out)
 
-    return normalize
+
+def _is_index_vector(groups: Any, src: Tensor) -> bool:
+    return (
+        type(groups) is Tensor
+        and (groups.layout, groups.dim(), groups.device) == (torch.strided, 1, src.device)
+        and groups.dtype in (torch.int32, torch.int64)
+    )
 
 
-def _pyg_softmax(stock: Function) -> Function:
-    def softmax(
-        src: Tensor, index: Any = None, ptr: Any = None, num_nodes: Any = None, dim: int = 0
-    ) -> Any:
+def _pyg_softmax(stock: Function, src: Any, index: Any, ptr: Any, num_nodes: Any, dim: Any) -> Any:
+    if _is_eager() and _is_covered(src, dim) and src.numel() > 0:
         groups = index if ptr is None else ptr
         # PyG's own `Index` wraps a plain tensor.
-        groups = groups.as_tensor() if hasattr(groups, "as_tensor") else groups
-        if not (
-            _is_covered(src)
-            and type(groups) is Tensor
-            and groups.dim() == 1
-            and (num_nodes is None or isinstance(num_nodes, int))
-        ):
-            return stock(src, index, ptr, num_nodes, dim)
-        if ptr is None:
-            return _softmax.segment_softmax(src, groups, None, num_nodes, dim)
-        return _softmax.segment_softmax(src, None, groups, None, dim)
-
-    return softmax
+        groups = groups.as_tensor() if hasattr(type(groups), "as_tensor") else groups
+        if _is_index_vector(groups, src):
+            if ptr is not None:
+                return _softmax.segment_softmax(src, None, groups, None, dim)
+            if len(groups) == src.shape[dim] and (num_nodes is None or type(num_nodes) is int):
+                return _softmax.segment_softmax(src, groups, None, num_nodes, dim)
+    return stock(src, index, ptr, num_nodes, dim)
 
 
-def _rebind(name: str, old: Function, new: Function) -> None:
-    """Also in the modules that did `from ... import name`."""
-    for module in list(sys.modules.values()):
-        namespace = getattr(module, "__dict__", None)
-        if isinstance(namespace, dict) and namespace.get(name) is old:
-            namespace[name] = new
+# The detours run with the globals of the function that they stand in, where `_rerouted` defines
+# this name. They have that function's parameters, because Dynamo remembers those.
+_gradops_route: Any = None
+
+
+def _normalize_detour(input: Any, p: Any, dim: Any, eps: Any, out: Any) -> Any:
+    return _gradops_route(input, p, dim, eps, out)
+
+
+def _pyg_softmax_detour(src: Any, index: Any, ptr: Any, num_nodes: Any, dim: Any) -> Any:
+    return _gradops_route(src, index, ptr, num_nodes, dim)
 
 
 @contextlib.contextmanager
-def _replaced(module: str, name: str, replace: Callable[[Function], Function]) -> Iterator[None]:
-    stock = getattr(importlib.import_module(module), name)
-    ours = replace(stock)
-    # TorchScript can't compile the replacement.
-    ours.__prepare_scriptable__ = lambda: stock  # type: ignore[attr-defined]
-    _rebind(name, stock, ours)
+def _rerouted(module: str, name: str, detour: Function, route: Function) -> Iterator[None]:
+    """Swaps the function's code and keeps its identity.
+
+    So every alias follows, whenever it was made, and tables that are keyed by the function, as
+    those of `__torch_function__` and Dynamo are, still find it.
+    """
+    function = inspect.unwrap(getattr(importlib.import_module(module), name))
+    if (
+        not isinstance(function, FunctionType)
+        or function.__closure__
+        or inspect.getargs(function.__code__) != inspect.getargs(detour.__code__)
+    ):
+        warnings.warn(f"patch() skips {module}.{name}: it is not the known function", stacklevel=1)
+        yield
+        return
+    stock = FunctionType(function.__code__, function.__globals__, name, function.__defaults__)
+    stock.__annotations__ = function.__annotations__
+    # TorchScript can't compile the detour.
+    vars(function)["__prepare_scriptable__"] = lambda: stock
+    function.__globals__["_gradops_route"] = functools.partial(route, stock)
+    function.__code__ = detour.__code__
     try:
         yield
     finally:
-        _rebind(name, ours, stock)
+        function.__code__ = stock.__code__
+        del function.__globals__["_gradops_route"], vars(function)["__prepare_scriptable__"]
+
+
+@functools.cache
+def _import_pyg() -> bool:
+    """Now, so that a model that imports it later is routed too."""
+    with warnings.catch_warnings():
+        # Its use of deprecated parts of PyTorch is nothing that the caller did.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        warnings.simplefilter("ignore", FutureWarning)
+        try:
+            importlib.import_module("torch_geometric")
+        except Exception:
+            # Absent, or at odds with this PyTorch. Either way no model is using it.
+            return False
+    return True
 
 
 _lock = threading.Lock()
@@ -148,15 +208,19 @@ def patch() -> Patch:
 
     That is `torch.sparse.softmax` and `log_softmax`, the dense softmax and log-softmax backward,
     `F.normalize` and, if PyG is installed, its `softmax`. Arguments that the kernels don't cover
-    still go to the stock code.
+    still go to the stock code, as do calls that are being compiled, traced or transformed by
+    `torch.func`. Don't patch or undo while another thread runs one of these operators.
     """
     handle = Patch()
     with _lock, contextlib.ExitStack() as steps:
         if not _active:
-            steps.enter_context(_aten_kernels())
-            steps.enter_context(_replaced("torch.nn.functional", "normalize", _normalize))
-            if importlib.util.find_spec("torch_geometric"):
-                steps.enter_context(_replaced("torch_geometric.utils", "softmax", _pyg_softmax))
+            take = steps.enter_context
+            take(_aten_kernels())
+            take(_rerouted("torch.nn.functional", "normalize", _normalize_detour, _normalize))
+            if _import_pyg():
+                take(
+                    _rerouted("torch_geometric.utils", "softmax", _pyg_softmax_detour, _pyg_softmax)
+                )
             _installed.push(steps.pop_all())
         _active.add(handle)
     return handle
