@@ -5,7 +5,7 @@ all-reduce one scalar for each slice (two in a forward pass) and the tensor stay
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor
@@ -16,19 +16,43 @@ from torch_gradops._library import ops
 
 Rule = Callable[..., Any]
 
+# A sharding strategy, which is the public way, can only redistribute whole operands.
+_handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
+
+
+def _refuse(op: Any, arguments: Sequence[Any], options: dict[str, Any]) -> NoReturn:
+    raise NotImplementedError(
+        f"{op.name()}: the segment, sparse and Pattern functions don't take a DTensor. Pass "
+        "`.to_local()` if each rank holds whole groups or heads, and `.full_tensor()` otherwise"
+    )
+
+
+# The rules below replace this for the dense operators.
+for _name in torch._C._dispatch_get_all_op_names():
+    if _name.startswith("gradops::"):
+        _packet, _, _overload = _name.removeprefix("gradops::").partition(".")
+        _handlers[getattr(getattr(ops, _packet), _overload or "default")] = _refuse
+
+
+def _on_meta(argument: Any) -> Any:
+    if not isinstance(argument, Tensor):
+        return argument
+    return torch.empty(argument.shape, dtype=argument.dtype, device="meta")
+
 
 def _rule(*names: str) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
-        # A sharding strategy, which is the public way, can only redistribute whole operands.
         @torch.no_grad()
         def handle(op: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
             if any(isinstance(a, Tensor) and not isinstance(a, DTensor) for a in arguments):
                 raise TypeError(f"{op.name()}: got both DTensor and plain tensor arguments")
+            # Checks the whole shapes, so that every rank raises and none waits for the others.
+            op(*map(_on_meta, arguments), **options)
             defaults = [a.default_value for a in op._schema.arguments if not a.kwarg_only]
             return rule(op, *arguments, *defaults[len(arguments) :], **options)
 
         for name in names:
-            DTensor._op_dispatcher._custom_op_handlers[getattr(ops, name).default] = handle
+            _handlers[getattr(ops, name).default] = handle
         return rule
 
     return register
@@ -45,7 +69,11 @@ class _Layout:
         ]
 
     def local(self, tensor: DTensor, placements: Sequence[Placement] | None = None) -> Tensor:
-        return tensor.redistribute(self.mesh, placements or self.placements).to_local()
+        wanted = tuple(placements or self.placements)
+        if (tensor.device_mesh, tensor.placements) != (self.mesh, wanted):
+            # Without `detach`, autograd would call `detach_`, for which DTensor has no rule.
+            tensor = cast(DTensor, tensor.detach()).redistribute(self.mesh, wanted)
+        return tensor.to_local()
 
     def whole(
         self,
@@ -64,14 +92,15 @@ class _Layout:
 
 
 class _Slices(_Layout):
-    def __init__(self, op: Any, model: DTensor, dim: int) -> None:
+    def __init__(self, model: DTensor, dim: int) -> None:
         super().__init__(model)
-        rank = max(model.dim(), 1)
-        if not -rank <= dim < rank:
-            raise IndexError(f"{op.name()}: dim is {dim}, but must be in [{-rank}, {rank - 1}]")
-        self.dim = dim % rank
+        self.dim = dim % max(model.dim(), 1)
         # The dims of the mesh that cut the slices.
-        self.cuts = [i for i, p in enumerate(self.placements) if p.is_shard(self.dim)]
+        self.cuts = [
+            i
+            for i, p in enumerate(self.placements)
+            if p.is_shard(self.dim) and self.mesh.size(i) > 1
+        ]
         self.per_slice = [Replicate() if p.is_shard(self.dim) else p for p in self.placements]
         self.per_slice_shape = [1 if d == self.dim else n for d, n in enumerate(self.shape)]
 
@@ -99,7 +128,7 @@ def _wide(x: Tensor) -> Tensor:
 
 @_rule("_softmax")
 def _softmax(op: Any, x: DTensor, dim: int, log: bool, safe: bool, dtype: Any) -> DTensor:
-    slices = _Slices(op, x, dim)
+    slices = _Slices(x, dim)
     local = slices.local(x)
     if not slices.cuts:
         return slices.whole(op(local, dim, log, safe, dtype))
@@ -112,23 +141,27 @@ def _softmax(op: Any, x: DTensor, dim: int, log: bool, safe: bool, dtype: Any) -
 
 @_rule("softmax_grad", "log_softmax_grad")
 def _softmax_grad(op: Any, grad: DTensor, out: DTensor, dim: int, **options: Any) -> DTensor:
-    slices = _Slices(op, out, dim)
+    slices = _Slices(out, dim)
     g, y = slices.local(grad), slices.local(out)
     if not slices.cuts:
         return slices.whole(op(g, y, dim, **options))
     g, y = _wide(g), _wide(y)
     if op is ops.softmax_grad.default:
         result = y * (g - slices.sum(g * y))
+    elif options.get("safe"):
+        # A second scalar in the same message tells the slices that are all `-inf`.
+        probability = y.exp()
+        sums = torch.stack([t.sum(slices.dim, keepdim=True) for t in (g, probability)])
+        total, mass = slices.all_reduce(sums, "sum")
+        result = (g - probability * total).masked_fill(mass == 0, 0)
     else:
         result = g - y.exp() * slices.sum(g)
-        if options.get("safe"):
-            result = result.masked_fill(slices.peak(y) == torch.finfo(y.dtype).min, 0)
     return slices.whole(result.to(options.get("dtype") or out.dtype))
 
 
 @_rule("_normalize")
 def _normalize(op: Any, x: DTensor, dim: int, eps: float, adds_eps: bool) -> tuple[Any, Any]:
-    slices = _Slices(op, x, dim)
+    slices = _Slices(x, dim)
     local = slices.local(x)
     if slices.cuts:
         # The ranks' own norms are combined in units of the largest, so that nothing overflows.
@@ -147,13 +180,13 @@ def _normalize(op: Any, x: DTensor, dim: int, eps: float, adds_eps: bool) -> tup
 def _norm_grad(
     op: Any, grad: DTensor, x: DTensor, norm: DTensor, dim: int, min_norm: float = 0.0
 ) -> DTensor:
-    slices = _Slices(op, x, dim)
+    slices = _Slices(x, dim)
     g, local, length = slices.local(grad), slices.local(x), slices.local(norm, slices.per_slice)
     if not slices.cuts:
         return slices.whole(op(g, local, length, dim, min_norm=min_norm))
     divisor = _wide(length).clamp_min(min_norm)
     unit = local / divisor
-    projection = slices.sum(unit * g).masked_fill(length < min_norm, 0)
+    projection = slices.sum(unit * g).masked_fill(_wide(length) < min_norm, 0)
     return slices.whole(((g - unit * projection) / divisor).to(x.dtype))
 
 

@@ -1,0 +1,482 @@
+"""DDP, FSDP2 and DTensor: two gloo ranks on the CPU, or one NCCL rank on a GPU.
+
+Starting the ranks takes longer than all the checks, so each rank runs this file once as a script,
+and the tests read its outcomes. Every rank draws the same inputs and compares whole tensors, so
+that a check fails on all of them at once.
+"""
+
+import copy
+import datetime
+import functools
+import itertools
+import json
+import math
+import sys
+import tempfile
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from helpers import ops, randn, run_python
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import torch_gradops as tg
+
+if not dist.is_available():
+    pytest.skip("this PyTorch has no distributed package", allow_module_level=True)
+
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+
+CHECKS = {}
+SLICE_FUNCTIONS = {
+    "softmax": lambda x, dim: tg.softmax(x, dim),
+    "log_softmax": lambda x, dim: tg.log_softmax(x, dim),
+    "safe_softmax": lambda x, dim: tg.softmax(x, dim, safe=True),
+    "safe_log_softmax": lambda x, dim: tg.log_softmax(x, dim, safe=True),
+    "normalize": lambda x, dim: tg.normalize(x, dim=dim),
+    "l2_normalize": lambda x, dim: tg.l2_normalize(x, dim, 0.5),
+}
+# Over two ranks these dims are even, uneven, and leave one rank nothing.
+SHAPE = (4, 5, 1)
+VECTOR_PLACEMENTS = (Shard(0), Replicate(), Partial())
+MATRIX_PLACEMENTS = (Shard(1), *VECTOR_PLACEMENTS)
+PLACEMENTS = (Shard(2), *MATRIX_PLACEMENTS)
+
+
+def check(function):
+    CHECKS[function.__name__] = function
+    return function
+
+
+def check_each_slice_function(function):
+    for name in SLICE_FUNCTIONS:
+        CHECKS[f"{function.__name__}-{name}"] = partial(function, name=name)
+    return function
+
+
+def draw(mesh, shape, dtype=torch.float64):
+    return randn(shape, "cpu", dtype).to(mesh.device_type)
+
+
+def spread(mesh, x, placement):
+    if placement.is_partial():
+        # Parts that differ, and whose sum is exact in any dtype.
+        owner = torch.arange(x.numel(), device=x.device).view(x.shape) % mesh.size()
+        return DTensor.from_local(x * (owner == mesh.get_rank()), mesh, [placement])
+    return distribute_tensor(x.detach(), mesh, [placement], src_data_rank=None)
+
+
+def settled(placement):
+    return Replicate() if placement.is_partial() else placement
+
+
+def assert_same(actual, expected, label=""):
+    if isinstance(actual, DTensor):
+        actual = actual.full_tensor()
+    step = max(2 * torch.finfo(expected.dtype).eps, 1e-12)
+    size = expected.abs().nan_to_num(0, 0).max().item() if expected.numel() else 0
+    torch.testing.assert_close(
+        actual,
+        expected,
+        rtol=step,
+        atol=step * max(size, 1),
+        equal_nan=True,
+        msg=lambda text: f"{label}: {text}",
+    )
+
+
+def derivatives(function, inputs, grad, second=False):
+    """The output and each input's gradient; then, if asked, the gradients of a penalty on those."""
+    inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+    grad = grad.detach().requires_grad_(second)
+    out = function(*inputs)
+    first = torch.autograd.grad(out, inputs, grad, create_graph=second)
+    if not second:
+        return out, *first
+    return out, *first, *torch.autograd.grad(first, [*inputs, grad], [t.detach() for t in first])
+
+
+def compare(mesh, function, inputs, grad, placements, second=False):
+    """With the same call on plain tensors. The last of `placements` is the gradient's."""
+    expected = derivatives(function, inputs, grad, second)
+    *inputs, grad = (spread(mesh, *pair) for pair in zip([*inputs, grad], placements, strict=True))
+    results = derivatives(function, inputs, grad, second)
+    for number, pair in enumerate(zip(results, expected, strict=True)):
+        assert_same(*pair, f"result {number} of {function} with {placements}")
+    return results
+
+
+@check_each_slice_function
+def every_placement(mesh, name):
+    for dtype, placement, dim in itertools.product(
+        (torch.float64, torch.bfloat16), PLACEMENTS, (0, 1, -1)
+    ):
+        x, grad = draw(mesh, SHAPE, dtype), draw(mesh, SHAPE, dtype)
+        function = partial(SLICE_FUNCTIONS[name], dim=dim)
+        for result in compare(mesh, function, [x], grad, [placement] * 2):
+            assert result.placements == (settled(placement),)
+
+
+@check_each_slice_function
+def gradient_placed_otherwise(mesh, name):
+    x, grad = draw(mesh, (3, 5)), draw(mesh, (3, 5))
+    function = partial(SLICE_FUNCTIONS[name], dim=1)
+    for placement in MATRIX_PLACEMENTS:
+        for result in compare(mesh, function, [x], grad, [Shard(1), placement]):
+            assert result.placements == (Shard(1),)
+
+
+@check_each_slice_function
+def second_derivatives(mesh, name):
+    x, grad = draw(mesh, (3, 5)), draw(mesh, (3, 5))
+    for placement in MATRIX_PLACEMENTS:
+        compare(mesh, partial(SLICE_FUNCTIONS[name], dim=1), [x], grad, [placement] * 2, True)
+
+
+@check_each_slice_function
+def no_elements_and_no_dims(mesh, name):
+    function = partial(SLICE_FUNCTIONS[name], dim=-1)
+    for shape, placement in itertools.product([(0, 3), (3, 0)], (Shard(0), Shard(1))):
+        compare(mesh, function, [draw(mesh, shape)], draw(mesh, shape), [placement] * 2)
+    compare(mesh, function, [draw(mesh, ())], draw(mesh, ()), [Replicate()] * 2)
+
+
+@check_each_slice_function
+def extreme_slices(mesh, name):
+    if "softmax" in name:
+        low = -math.inf
+        rows = [[low] * 4, [low, low, 1, 2], [1e4, 0, -1e4, 1e4], [0, 1, 2, math.nan]]
+    else:
+        rows = [
+            [0] * 4,
+            [0, 0, 3, 4],
+            [3e19, 0, 0, 4e19],
+            [3e-30, 0, 4e-30, 0],
+            [0, 1, 2, math.nan],
+        ]
+    function = partial(SLICE_FUNCTIONS[name], dim=0)
+    for row in rows:
+        x = torch.tensor(row, dtype=torch.float32, device=mesh.device_type)
+        compare(mesh, function, [x], draw(mesh, (4,), x.dtype), [Shard(0)] * 2)
+
+
+class Collectives(TorchDispatchMode):
+    """Lists each collective with the number of elements that this rank gives it."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        name = func.overloadpacket.__name__
+        is_collective = "c10d" in func.namespace or func.namespace == "_dtensor"
+        if is_collective and name not in ("wait_tensor", "_wrap_tensor_autograd"):
+            self.calls.append((name, args[0].numel() if torch.is_tensor(args[0]) else None))
+        return func(*args, **(kwargs or {}))
+
+
+@check_each_slice_function
+def communication(mesh, name):
+    for dim, placement in itertools.product((0, 1), (Shard(0), Shard(1), Replicate())):
+        x, grad = (spread(mesh, draw(mesh, (7, 33)), placement) for _ in range(2))
+        with Collectives() as forward:
+            out = SLICE_FUNCTIONS[name](x.requires_grad_(), dim)
+        with Collectives() as backward:
+            torch.autograd.grad(out, x, grad)
+        if placement.is_shard(dim) and mesh.size() > 1:
+            slices = x.shape[1 - dim]
+            assert forward.calls == [("all_reduce", slices)] * 2
+            assert backward.calls == [("all_reduce", slices * (1 + (name == "safe_log_softmax")))]
+        else:
+            assert forward.calls == backward.calls == []
+
+
+@check
+def softmax_with_a_dtype(mesh):
+    x, grad = draw(mesh, (3, 5), torch.bfloat16), draw(mesh, (3, 5), torch.float32)
+    for function, dim in itertools.product((tg.softmax, tg.log_softmax), (0, 1)):
+        compare(mesh, partial(function, dim=dim, dtype=torch.float32), [x], grad, [Shard(1)] * 2)
+
+
+@check
+def autograd_functions(mesh):
+    x, grad = draw(mesh, (3, 5)), draw(mesh, (3, 5))
+    for function in (
+        lambda t: tg.functions.Softmax.apply(t, 1),
+        lambda t: tg.functions.LogSoftmax.apply(t, 1),
+        lambda t: tg.functions.L2Normalize.apply(t, 1, 0.5),
+        tg.functions.Trunc.apply,
+    ):
+        compare(mesh, function, [x], grad, [Shard(1)] * 2)
+
+
+@check
+def operators_with_their_defaults(mesh):
+    x, grad = draw(mesh, (3, 5)), draw(mesh, (3, 5))
+    calls = [
+        (ops.softmax_grad, grad, x.softmax(-1)),
+        (ops.log_softmax_grad, grad, x.log_softmax(-1)),
+        (ops.norm_grad, grad, x, x.norm(dim=-1, keepdim=True)),
+        (lambda *tensors: ops.mv_grad(*tensors)[1], grad[:, 0], x, grad[0]),
+    ]
+    for op, *arguments in calls:
+        result = op(*(spread(mesh, t, Shard(t.dim() - 1)) for t in arguments))
+        assert_same(result, op(*arguments), str(op))
+
+
+@check
+def mesh_of_two_dims(mesh):
+    grid = init_device_mesh(mesh.device_type, (1, mesh.size()))
+    x, grad = draw(mesh, (3, 5)), draw(mesh, (3, 5))
+    for placements in ((Shard(0), Shard(1)), (Shard(1), Shard(0)), (Shard(1), Shard(1))):
+        sharded, upstream = (
+            distribute_tensor(t, grid, placements, src_data_rank=None) for t in (x, grad)
+        )
+        for function in (partial(tg.softmax, dim=1), tg.normalize):
+            results = derivatives(function, [sharded], upstream)
+            for result, expected in zip(results, derivatives(function, [x], grad), strict=True):
+                assert result.placements == placements
+                assert_same(result, expected)
+
+
+@check
+def trunc(mesh):
+    for dtype, placement in itertools.product((torch.float64, torch.bfloat16), PLACEMENTS):
+        x, grad = 3 * draw(mesh, SHAPE, dtype), draw(mesh, SHAPE, dtype)
+        for result in compare(mesh, tg.trunc, [x], grad, [placement] * 2):
+            assert result.placements == (settled(placement),)
+    halves = DTensor.from_local(x.new_full([2], 1 / mesh.size()), mesh, [Partial()])
+    assert tg.trunc(halves).full_tensor().tolist() == [1, 1]
+
+
+@check
+def mv(mesh):
+    products = {Shard(0): Shard(0), Shard(1): Partial()}
+    for (rows, cols), dtype in (
+        ((4, 5), torch.float64),
+        ((5, 4), torch.bfloat16),
+        ((1, 1), torch.complex128),
+    ):
+        mat, vec, grad = (draw(mesh, shape, dtype) for shape in ((rows, cols), (cols,), (rows,)))
+        for of_mat, of_vectors in itertools.product(MATRIX_PLACEMENTS, VECTOR_PLACEMENTS):
+            placements = [of_mat, of_vectors, of_vectors]
+            out, grad_mat, _ = compare(mesh, tg.mv, [mat, vec], grad, placements)
+            assert out.placements == (products.get(of_mat, Replicate()),)
+            assert grad_mat.placements == (settled(of_mat),)
+
+
+@check
+def mv_second_derivatives(mesh):
+    mat, vec, grad = draw(mesh, (3, 5)), draw(mesh, (5,)), draw(mesh, (3,))
+    for placement in MATRIX_PLACEMENTS:
+        compare(mesh, tg.mv, [mat, vec], grad, [placement, Replicate(), Replicate()], True)
+
+
+@check
+def mv_of_one_gradient_and_no_communication(mesh):
+    grad, mat, vec = draw(mesh, (3,)), draw(mesh, (3, 5)), draw(mesh, (5,))
+    expected = ops.mv_grad(grad, mat, vec)
+    for placements, wanted in itertools.product(
+        ((Shard(0), Shard(0), Replicate()), (Replicate(), Shard(1), Shard(0))), (0, 1)
+    ):
+        arguments = [spread(mesh, *pair) for pair in zip((grad, mat, vec), placements, strict=True)]
+        with Collectives() as collectives:
+            tg.mv(*arguments[1:])
+            results = ops.mv_grad(*arguments, [wanted == 0, wanted == 1])
+        assert collectives.calls == [] and results[1 - wanted] is None
+        assert_same(results[wanted], expected[wanted])
+
+
+@check
+def wrong_arguments(mesh):
+    plain = draw(mesh, (4, 6))
+    x, row = spread(mesh, plain, Shard(1)), spread(mesh, plain[:1], Shard(1))
+    with pytest.raises(IndexError, match="softmax: dim is 2"):
+        tg.softmax(x, 2)
+    with pytest.raises((RuntimeError, ValueError), match=r"softmax_grad: grad .*\[1, 6\]"):
+        ops.softmax_grad(row, x, 1)
+    with pytest.raises((RuntimeError, TypeError), match="softmax: input"):
+        tg.softmax(x.long(), 1)
+    with pytest.raises(TypeError, match="both DTensor and plain"):
+        tg.mv(x, plain[0])
+
+
+@check
+def segment_and_pattern_functions_refuse(mesh):
+    index = torch.tensor([0, 1, 1, 3], device=mesh.device_type)
+    ptr = index.new_tensor([0, 1, 4])
+    pattern = tg.Pattern.from_coo(index, index.flip(0), (4, 4))
+    plain = draw(mesh, (4, 2, 3))
+    for placement, mode in itertools.product(
+        (Shard(0), Replicate()), (torch.enable_grad, torch.inference_mode)
+    ):
+        x, scores = spread(mesh, plain, placement), spread(mesh, plain[..., 0], placement)
+        for call in (
+            partial(tg.segment_softmax, scores, index),
+            partial(tg.segment_softmax, scores, index, num_nodes=4),
+            partial(tg.segment_softmax, plain, spread(mesh, index, placement)),
+            partial(tg.segment_log_softmax, scores, ptr=ptr),
+            partial(tg.segment_softmax, scores, ptr=spread(mesh, ptr, Replicate())),
+            partial(ops.segment_softmax_grad, scores, scores, ptr),
+            partial(tg.sddmm, pattern, x, x),
+            partial(tg.edge_softmax, pattern, scores),
+            partial(tg.spmm, pattern, scores, x),
+            partial(tg.sparse_attention, x, x, x, pattern),
+            partial(tg.sparse_attention, plain, plain, plain, pattern, bias=scores),
+            partial(tg.gat_attention, scores, scores, x, pattern),
+        ):
+            with mode(), pytest.raises(NotImplementedError, match="don't take a DTensor.*to_local"):
+                call()
+
+
+@check
+def compiled(mesh):
+    def function(x):
+        return tg.log_softmax(tg.normalize(x, dim=1), 1)
+
+    x, grad = draw(mesh, (3, 6)), draw(mesh, (3, 6))
+    results = derivatives(
+        torch.compile(function, backend="aot_eager", fullgraph=True),
+        [spread(mesh, x, Shard(1))],
+        spread(mesh, grad, Shard(1)),
+    )
+    for result, expected in zip(results, derivatives(function, [x], grad), strict=True):
+        assert_same(result, expected)
+
+
+@check
+def stock_calls_under_the_patch(mesh):
+    x, grad = draw(mesh, (4, 6)), draw(mesh, (4, 6))
+    with tg.patch():
+        for placement in (Shard(0), Shard(1)):
+            compare(mesh, lambda t: F.normalize(t).softmax(1), [x], grad, [placement] * 2)
+
+
+NODES, HEADS, WIDTH = 12, 2, 3
+
+
+class Network(nn.Module):
+    """Takes a batch of graphs that share their edges."""
+
+    def __init__(self, device):
+        super().__init__()
+        self.project = nn.Linear(5, 3 * HEADS * WIDTH)
+        self.classify = nn.Linear(HEADS * WIDTH, 3)
+        self.mat, self.vec = nn.Parameter(torch.randn(3, 7)), nn.Parameter(torch.randn(7))
+        self.stepped = nn.Parameter(3 * torch.randn(3))
+        self.edges = torch.randint(NODES, (2, 40)).to(device)
+        self.pattern = tg.Pattern.from_edge_index(self.edges, NODES)
+        self.to(device, torch.float64)
+
+    def forward(self, x):
+        q, k, v = self.project(x).unflatten(-1, (3, HEADS, WIDTH)).unbind(-3)
+        h = tg.sparse_attention(tg.normalize(q, dim=-1), tg.l2_normalize(k), v, self.pattern)
+        h = h + tg.gat_attention(q[..., 0], k[..., 0], v, self.pattern)
+        scores = tg.sddmm(self.pattern, h, k)
+        weights = tg.segment_softmax(scores, self.edges[0], dim=1)
+        h = h + tg.spmm(self.pattern, weights + tg.edge_softmax(self.pattern, scores), v)
+        bias = tg.softmax(tg.mv(self.mat, self.vec), 0) + tg.trunc(self.stepped)
+        return tg.log_softmax(self.classify(h.flatten(-2)) + bias, -1)
+
+
+def train(network, batches):
+    optimizer = torch.optim.SGD(network.parameters(), 0.1, momentum=0.9)
+    for x in batches:
+        optimizer.zero_grad()
+        (network(x) * -x[..., :3].square()).mean().backward()
+        optimizer.step()
+
+
+def compare_training(mesh, wrap):
+    alone = Network(mesh.device_type)
+    start, batches = copy.deepcopy(alone), draw(mesh, (3, 4, NODES, 5))
+    together = wrap(copy.deepcopy(alone))
+    train(alone, batches)
+    train(together, batches.chunk(mesh.size(), 1)[mesh.get_rank()])
+    for (name, expected), actual in zip(
+        alone.named_parameters(), together.parameters(), strict=True
+    ):
+        assert_same(actual, expected, name)
+        assert_same(actual.grad, expected.grad, name)
+        assert torch.equal(expected, start.get_parameter(name)) == (name == "stepped")
+
+
+@check
+def ddp(mesh):
+    compare_training(mesh, nn.parallel.DistributedDataParallel)
+
+
+@check
+def fsdp2(mesh):
+    def wrap(network):
+        for module in (network.project, network.classify, network):
+            fully_shard(module, mesh=mesh)
+        assert all(isinstance(parameter, DTensor) for parameter in network.parameters())
+        return network
+
+    compare_training(mesh, wrap)
+
+
+def run_rank(folder, device_type, rank, ranks):
+    if device_type == "cuda":
+        torch.cuda.set_device(0)
+    dist.init_process_group(
+        "nccl" if device_type == "cuda" else "gloo",
+        store=dist.FileStore(str(folder / "store"), ranks),
+        rank=rank,
+        world_size=ranks,
+        timeout=datetime.timedelta(seconds=60),
+    )
+    mesh = init_device_mesh(device_type, (ranks,))
+    outcomes = {}
+    for name, function in CHECKS.items():
+        torch.manual_seed(0)
+        try:
+            function(mesh)
+            outcomes[name] = "passed"
+        except (Exception, pytest.fail.Exception):
+            outcomes[name] = traceback.format_exc()
+        # After each check, so that a crash keeps the earlier outcomes.
+        (folder / f"{rank}.json").write_text(json.dumps(outcomes))
+    dist.destroy_process_group()
+
+
+@functools.cache
+def launch(device_type):
+    """For each rank, its outcomes and its finished process."""
+    # NCCL refuses two ranks on one GPU, and gloo lacks collectives that DTensor needs there.
+    ranks = 1 if device_type == "cuda" else 2
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environment = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+
+    def run(rank):
+        arguments = (__file__, folder, device_type, rank, ranks)
+        process = run_python(*arguments, OMP_NUM_THREADS="1", **environment)
+        file = Path(folder, f"{rank}.json")
+        return json.loads(file.read_text()) if file.exists() else {}, process
+
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(ranks) as pool:
+        return list(pool.map(run, range(ranks)))
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_on_every_rank(device, name):
+    if not (dist.is_nccl_available() if device.type == "cuda" else dist.is_gloo_available()):
+        pytest.skip("this PyTorch has no backend for the device")
+    for rank, (outcomes, process) in enumerate(launch(device.type)):
+        outcome = outcomes.get(name, f"exited with {process.returncode}\n{process.stderr}")
+        assert outcome == "passed", f"rank {rank}: {outcome}"
+
+
+if __name__ == "__main__":
+    run_rank(Path(sys.argv[1]), sys.argv[2], *map(int, sys.argv[3:]))
