@@ -1,6 +1,7 @@
 """What a benchmark is: a named case, its target, and the problem that it builds."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -64,6 +65,8 @@ class Problem:
     peers: Mapping[str, Callable[[], Call]]
     wall_clock: bool = False
     measures_memory: bool = False
+    # Entered around each of our samples, outside the clock, and never around a peer's.
+    our_context: Callable[[], AbstractContextManager[Any]] = nullcontext
 
 
 @dataclass(frozen=True)

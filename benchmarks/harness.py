@@ -3,6 +3,7 @@
 import gc
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -91,14 +92,15 @@ class Harness:
                 if measurement.failure or sum(measurement.seconds) > budget:
                     continue
                 try:
-                    if name not in clocks:
-                        call = entrants[name]()
-                        clocks[name] = clock_type(call, self.device)
-                        # After the clock's warm-up, so that compiling and tuning don't count.
-                        if problem.measures_memory:
-                            measurement.peak_bytes = peak_extra_bytes(call, self.device)
-                    error_of = problem.error if check and name != CPU_LIMIT else None
-                    _add_sample(measurement, clocks[name], error_of)
+                    with problem.our_context() if name == OURS else nullcontext():
+                        if name not in clocks:
+                            call = entrants[name]()
+                            clocks[name] = clock_type(call, self.device)
+                            # After the clock's warm-up, so that compiling and tuning don't count.
+                            if problem.measures_memory:
+                                measurement.peak_bytes = peak_extra_bytes(call, self.device)
+                        error_of = problem.error if check and name != CPU_LIMIT else None
+                        _add_sample(measurement, clocks[name], error_of)
                 except Exception as error:
                     if not is_peer:
                         raise

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from benchmarks.case import Call
 
-_PYG = ("pyg_ptr", "pyg_index", "pyg_gatconv")
+_PYG = ("pyg_ptr", "pyg_index", "pyg_gatconv", "pyg_unpatched")
 PEER_NAMES = (
     "eager",
     "compiled",

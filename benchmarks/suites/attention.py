@@ -10,7 +10,8 @@ import torch
 from benchmarks.case import Case, Settings, Target, dtype_name
 from benchmarks.edges import file_edges, generated_edges
 from benchmarks.patterns import file_entries, generated_pattern, graph_files
-from benchmarks.problems import attention, products, training
+from benchmarks.peers import is_installed
+from benchmarks.problems import attention, patched, products, training
 from benchmarks.problems.sparse import PatternSource
 
 BEST_PEER = Target(max_error_over_eager=None)
@@ -22,6 +23,7 @@ SKEWED_TARGET = replace(
 )
 GRAPH_TARGET = replace(BEST_PEER, best_peer_ratio=3.0)
 CPU_TARGET = replace(BEST_PEER, peer_ratios={"eager": 2.0})
+PATCH_TARGET = replace(BEST_PEER, best_peer_ratio=1.0)
 PEERS = ("eager", "compiled")
 GRAPH_MIN_ENTRIES = 100_000
 CPU_SHRINK = 16
@@ -77,6 +79,19 @@ def _training_cases(settings: Settings) -> Iterator[Case]:
         yield Case(f"training/gat/{name}/float32", build, BEST_PEER, ("pyg_gatconv",))
 
 
+def _patch_cases(settings: Settings, shrink: int) -> Iterator[Case]:
+    # Our side is PyG's layer too.
+    if not is_installed(patched.PEER):
+        return
+    for layer, width in itertools.product(("GATConv", "TransformerConv"), (8, 32)):
+        yield Case(
+            f"patch/{layer}/skewed/{patched.HEADS}x{width}/float32",
+            partial(patched.pyg_layer, settings, layer, width, shrink),
+            PATCH_TARGET,
+            (patched.PEER,),
+        )
+
+
 def gpu_cases(settings: Settings, dtypes: Sequence[torch.dtype]) -> Iterator[Case]:
     def generated(name: str) -> attention.EdgeSource:
         return partial(generated_edges, name, settings.shrink, settings.device)
@@ -94,6 +109,7 @@ def gpu_cases(settings: Settings, dtypes: Sequence[torch.dtype]) -> Iterator[Cas
             yield from cases(path.stem, source, GRAPH_TARGET, PEERS)
     yield from _product_cases(settings)
     yield from _training_cases(settings)
+    yield from _patch_cases(settings, settings.shrink)
 
 
 def cpu_cases(settings: Settings) -> Iterator[Case]:
@@ -104,3 +120,5 @@ def cpu_cases(settings: Settings) -> Iterator[Case]:
             sources[path.stem] = partial(file_edges, path, settings.device)
     for name, source in sources.items():
         yield from _attention_cases(settings, name, source, CPU_TARGET, ("eager",))
+    # The layers hold several tensors of every edge's features.
+    yield from _patch_cases(settings, 4 * shrink)
