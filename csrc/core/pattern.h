@@ -31,9 +31,10 @@ struct HeadOperand {
 enum class PatternJob : uint8_t {
   kDots,            // scores = queries · keys
   kSums,            // result = factor * sum(given * values)
-  kDropoutFactors,  // weights = what dropout multiplies each entry by
+  kDropoutFactors,  // scores = what dropout multiplies each entry by
   kAttention,       // result and stats, from queries, keys, values and the bias `given`
-  kAttentionGrad,   // result = the queries' gradient; scores and weights for the columns' sums
+  kRowTerms,        // terms, from stats, grad, out and queries
+  kAttentionGrad,   // by columns: the gradients of values (result), keys (second) and scores
 };
 
 // The widest head that is held at once. Attention takes no wider one.
@@ -44,9 +45,12 @@ struct PatternView {
   Dtype type{};
   Lines lines;
   int64_t batches = 1, heads = 1;
-  HeadOperand queries, grad, out, stats, result;  // by line; `stats` is the peak and 1 / sum
-  HeadOperand keys, values;                       // by partner
-  HeadOperand given, scores, weights;             // by entry; only `given` is read
+  HeadOperand queries, grad, out;  // by row
+  HeadOperand stats;               // by row: the peak score and 1 / sum
+  HeadOperand terms;               // by row: the stats, grad · out and an additive query
+  HeadOperand keys, values;        // by column
+  HeadOperand given, scores;       // by entry; `given` is read, and `scores` written
+  HeadOperand result, second;      // by line
   // An additive score is leaky_relu(query + key + bias) with the slope `factor`; the other kind is
   // factor * query · key + bias.
   bool additive = false;
@@ -56,12 +60,15 @@ struct PatternView {
   double kept_gain = 1;
 
   // Whether the pieces of a heavy line leave partial results.
-  bool merges() const { return job != PatternJob::kDots && job != PatternJob::kDropoutFactors; }
+  bool merges() const {
+    return job == PatternJob::kSums || job == PatternJob::kAttention ||
+           job == PatternJob::kAttentionGrad;
+  }
 };
 
 // A line with more entries than a tile is heavy. It is cut at the tiles' edges, and each tile takes
 // the piece of the heavy line that holds its first entry. That needs no plan and no atomics.
-constexpr int64_t kTileEntries = 128;
+constexpr int64_t kMostTileEntries = 128;
 // The pieces' partial results are merged in a tree with this many children to a node.
 constexpr int64_t kMergeWidth = 64;
 
@@ -78,36 +85,43 @@ struct Piece {
     if (!lines.line_is_valid(line, begin, end)) return {-1, 0, 0, -1, false};
     return {line, begin, end};
   }
-  static GRADOPS_INLINE Piece of_light_line(const Lines& lines, int64_t line) {
-    const Piece whole = of_line(lines, line);
-    if (whole.end - whole.begin > kTileEntries) return {};
-    return whole;
-  }
-  // The line's first piece reaches back to its beginning.
-  static GRADOPS_INLINE Piece of_tile(const Lines& lines, int64_t tile) {
-    const int64_t edge = tile * kTileEntries;
-    const Piece whole = of_line(lines, partition_point(0, lines.count - 1, [&](int64_t line) {
-                                  return lines.offsets[line + 1] <= edge;
-                                }));
-    if (whole.end - whole.begin <= kTileEntries) return {};
-    return {whole.line, edge - whole.begin < kTileEntries ? whole.begin : edge,
-            smaller(whole.end, edge + kTileEntries), tile};
-  }
 };
 
-// The view, and the scratch memory of its heavy lines.
+// The view, its tiles, and the scratch memory of its heavy lines.
 struct PatternPlan {
   PatternView view;
-  int64_t tiles = 0;          // 0 if no line can be heavy
+  int64_t tile_entries;
+  int64_t tiles;              // 0 if no line can be heavy
   int64_t* owners = nullptr;  // [tiles]: the line of each tile's piece, or -1
-  void* slots = nullptr;      // [batch][tile][head][peak, sum, result] in the accumulation type
+  void* slots = nullptr;      // [batch][tile][head][peak, sum, result, second], accumulation type
   int64_t merge_step = 1;     // between the slots that a merge reads
 
-  explicit PatternPlan(const PatternView& view)
+  PatternPlan(const PatternView& view, int64_t tile_entries)
       : view(view),
-        tiles(view.lines.entries > kTileEntries ? ceil_div(view.lines.entries, kTileEntries) : 0) {}
+        tile_entries(tile_entries),
+        tiles(view.lines.entries > tile_entries && view.job != PatternJob::kRowTerms
+                  ? ceil_div(view.lines.entries, tile_entries)
+                  : 0) {}
 
-  GRADOPS_INLINE int64_t slot_width() const { return 2 + view.result.width; }
+  GRADOPS_INLINE Piece light_line(int64_t line) const {
+    const Piece whole = Piece::of_line(view.lines, line);
+    if (tiles > 0 && whole.end - whole.begin > tile_entries) return {};
+    return whole;
+  }
+
+  // The line's first piece reaches back to its beginning.
+  GRADOPS_INLINE Piece heavy_piece(int64_t tile) const {
+    const Lines& lines = view.lines;
+    const int64_t edge = tile * tile_entries;
+    const int64_t line = partition_point(0, lines.count - 1,
+                                         [&](int64_t i) { return lines.offsets[i + 1] <= edge; });
+    const Piece whole = Piece::of_line(lines, line);
+    if (whole.end - whole.begin <= tile_entries) return {};
+    return {line, edge - whole.begin < tile_entries ? whole.begin : edge,
+            smaller(whole.end, edge + tile_entries), tile};
+  }
+
+  GRADOPS_INLINE int64_t slot_width() const { return 2 + view.result.width + view.second.width; }
   int64_t slot_bytes() const {
     return view.batches * tiles * view.heads * slot_width() * size_of(accumulation_type(view.type));
   }

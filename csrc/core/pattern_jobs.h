@@ -40,6 +40,7 @@ class PatternWorker {
     if constexpr (kJob == PatternJob::kSums) sums(piece);
     if constexpr (kJob == PatternJob::kDropoutFactors) dropout_factors(piece);
     if constexpr (kJob == PatternJob::kAttention) attend<kAdditive>(piece);
+    if constexpr (kJob == PatternJob::kRowTerms) row_terms<kAdditive>(piece);
     if constexpr (kJob == PatternJob::kAttentionGrad) attend_backward<kAdditive>(piece);
   }
 
@@ -47,8 +48,8 @@ class PatternWorker {
   GRADOPS_JOB void merge(int64_t tile) const {
     const int64_t line = plan_.owners[tile], step = plan_.merge_step, reach = step * kMergeWidth;
     if (line < 0) return;
-    const int64_t first = ceil_div(view_.lines.offsets[line], kTileEntries),
-                  end = ceil_div(view_.lines.offsets[line + 1], kTileEntries);
+    const int64_t first = ceil_div(view_.lines.offsets[line], plan_.tile_entries),
+                  end = ceil_div(view_.lines.offsets[line + 1], plan_.tile_entries);
     if (((tile - first) & (reach - 1)) != 0 || (step > 1 && end - first <= step)) return;
     const Piece into{line, 0, 0, end - first <= reach ? -1 : tile};
     const int64_t stop = smaller(tile + reach, end);
@@ -64,31 +65,34 @@ class PatternWorker {
       GRADOPS_UNROLL
       for (int k = 0; k < 4 * kBatch; ++k) peak = Space::max(peak, child(done + k)[0]);
     }
-    for_each_chunk(view_.result.width, [&](int64_t column, int width) {
-      Sum total(width);
-      A mass = 0;
-      for (int done = 0; done < count; done += kBatch) {
-        typename Space::Kept parts[kBatch];
-        A peaks[kBatch], masses[kBatch];
-        GRADOPS_UNROLL
-        for (int k = 0; k < kBatch; ++k) {
-          const A* part = child(done + k);
-          parts[k] = space_.load_kept(part + 2 + column, width);
-          peaks[k] = weighs ? part[0] : peak;
-          masses[k] = weighs ? part[1] : 0;
+    for (int which = 0; which < (view_.second.width > 0 ? 2 : 1); ++which) {
+      const HeadOperand& operand = which == 0 ? view_.result : view_.second;
+      for_each_chunk(operand.width, [&](int64_t column, int width) {
+        Sum total(width);
+        A mass = 0;
+        for (int done = 0; done < count; done += kBatch) {
+          typename Space::Kept parts[kBatch];
+          A peaks[kBatch], masses[kBatch];
+          GRADOPS_UNROLL
+          for (int k = 0; k < kBatch; ++k) {
+            const A* part = child(done + k);
+            parts[k] = space_.load_kept(part + slot_offset(operand) + column, width);
+            peaks[k] = weighs ? part[0] : peak;
+            masses[k] = weighs ? part[1] : 0;
+          }
+          GRADOPS_UNROLL
+          for (int k = 0; k < kBatch; ++k) {
+            if (done + k >= count) continue;
+            const A gain = weighs ? Space::exp(peaks[k] - peak) : A{1};
+            mass += gain * masses[k];
+            space_.add(total, gain, parts[k]);
+          }
         }
-        GRADOPS_UNROLL
-        for (int k = 0; k < kBatch; ++k) {
-          if (done + k >= count) continue;
-          const A gain = weighs ? Space::exp(peaks[k] - peak) : A{1};
-          mass += gain * masses[k];
-          space_.add(total, gain, parts[k]);
-        }
-      }
-      space_.finish_reading();
-      if (weighs) return finish_attention(into, total, peak, mass);
-      finish(into, total, column, width);
-    });
+        space_.finish_reading();
+        if (weighs) return finish_attention(into, total, peak, mass);
+        finish(operand, into, total, column, width);
+      });
+    }
   }
 
  private:
@@ -208,11 +212,17 @@ class PatternWorker {
     return z >> 32 < view_.drop_below ? 0 : static_cast<A>(view_.kept_gain);
   }
 
+  GRADOPS_JOB int64_t slot_offset(const HeadOperand& operand) const {
+    return &operand == &view_.second ? 2 + view_.result.width : 2;
+  }
+
   template <bool kSingly = false>
-  GRADOPS_JOB void finish(const Piece& piece, const Sum& total, int64_t column, int width) const {
+  GRADOPS_JOB void finish(const HeadOperand& operand, const Piece& piece, const Sum& total,
+                          int64_t column, int width) const {
     if (!piece.exists() || space_.way() != 0) return;
-    if (piece.tile >= 0) return space_.store_singly(slot(piece.tile) + 2 + column, total, width);
-    T* result = at<T>(view_.result, piece.line) + column;
+    if (piece.tile >= 0)
+      return space_.store_singly(slot(piece.tile) + slot_offset(operand) + column, total, width);
+    T* result = at<T>(operand, piece.line) + column;
     if constexpr (kSingly) return space_.store_singly(result, total, width);
     space_.store(result, total, width);
   }
@@ -222,7 +232,7 @@ class PatternWorker {
     const bool whole = piece.tile < 0;
     const A inverse = mass == 0 ? 0 : 1 / mass;
     if (whole) space_.scale(total, inverse);
-    finish(piece, total, 0, static_cast<int>(view_.result.width));
+    finish(view_.result, piece, total, 0, static_cast<int>(view_.result.width));
     if (!space_.leads()) return;
     A* stats = whole ? at<A>(view_.stats, piece.line) : slot(piece.tile);
     stats[0] = peak;
@@ -264,7 +274,7 @@ class PatternWorker {
           });
       space_.join_ways(total);
       space_.scale(total, static_cast<A>(view_.factor));
-      finish(piece, total, column, width);
+      finish(view_.result, piece, total, column, width);
     });
   }
 
@@ -272,7 +282,7 @@ class PatternWorker {
     for_each_entry<1>(
         piece, [&](const Entry& entry) { return dropout_factor(entry); },
         [&](const Entry& entry, A factor) {
-          write<false>(column_of(view_.weights), entry, factor);
+          write<false>(column_of(view_.scores), entry, factor);
         });
   }
 
@@ -286,90 +296,128 @@ class PatternWorker {
     }
   }
 
-  template <class Key>
-  struct Neighbour {
-    Key key;
-    Loaded value;
-    Scalar bias;
-  };
   struct Score {
     A value, slope;  // with respect to the bias
   };
 
-  GRADOPS_JOB Score score_of(Scalar query, const Neighbour<Scalar>& neighbour) const {
-    const A sum = query.value() + neighbour.key.value() + neighbour.bias.value();
+  // Both passes must get the same bits for a score.
+  GRADOPS_JOB Score score_of(A query, Scalar key, Scalar bias) const {
+    const A sum = query + key.value() + bias.value();
     const A slope = sum > 0 ? A{1} : static_cast<A>(view_.factor);
     return {Space::product(sum, slope), slope};
   }
-  GRADOPS_JOB Score score_of(const Loaded& query, const Neighbour<Loaded>& neighbour) const {
-    const A dot = space_.dot(query, neighbour.key);
-    return {Space::product(dot, static_cast<A>(view_.factor)) + neighbour.bias.value(), 1};
+  GRADOPS_JOB Score score_of(Scalar query, Scalar key, Scalar bias) const {
+    return score_of(query.value(), key, bias);
   }
-
-  // Calls `use(entry, neighbour, score)`. Both passes must get the same bits for a score.
-  template <bool kAdditive, class Use>
-  GRADOPS_JOB void for_each_score(const Piece& piece, Use use) const {
-    const Column keys = column_of(view_.keys), values = column_of(view_.values),
-                 biases = column_of(view_.given);
-    auto query = load_scored<kAdditive>(column_of(view_.queries), piece.exists(),
-                                        static_cast<Index>(piece.line));
-    using Fetched = Neighbour<decltype(query)>;
-    for_each_entry<(kAdditive || sizeof(T) == 2 ? 4 : 2)>(
-        piece,
-        [&](const Entry& entry) {
-          return Fetched{load_scored<kAdditive>(keys, entry.exists, entry.partner),
-                         load(values, entry.exists, entry.partner),
-                         read(biases, entry.exists, entry.position)};
-        },
-        [&](const Entry& entry, const Fetched& neighbour) {
-          use(entry, neighbour, score_of(query, neighbour));
-        });
+  GRADOPS_JOB Score score_of(const Loaded& query, const Loaded& key, Scalar bias) const {
+    const A dot = space_.dot(query, key);
+    return {Space::product(dot, static_cast<A>(view_.factor)) + bias.value(), 1};
   }
 
   // An online softmax: the sums so far are rescaled whenever the peak rises.
   template <bool kAdditive>
   GRADOPS_JOB void attend(const Piece& piece) const {
+    const Column keys = column_of(view_.keys), values = column_of(view_.values),
+                 biases = column_of(view_.given);
+    auto query = load_scored<kAdditive>(column_of(view_.queries), piece.exists(),
+                                        static_cast<Index>(piece.line));
+    struct Partner {
+      decltype(query) key;
+      Loaded value;
+      Scalar bias;
+    };
     Sum total(static_cast<int>(view_.result.width));
     A peak = kLowestPeak, mass = 0;
-    for_each_score<kAdditive>(piece, [&](const Entry& entry, const auto& neighbour, Score score) {
-      const bool rises = entry.exists && score.value > peak;
-      const A lower = Space::exp(rises ? peak - score.value : score.value - peak);
-      // An infinite peak gives NaN, as a dense softmax does.
-      const A weight = !entry.exists ? 0 : rises ? 1 + (score.value - score.value) : lower;
-      if (rises) {
-        peak = score.value;
-        mass *= lower;
-        space_.scale(total, lower);
-      }
-      mass += weight;
-      space_.add(total, weight * dropout_factor(entry), neighbour.value);
-    });
+    const auto fetch = [&](const Entry& entry) {
+      return Partner{load_scored<kAdditive>(keys, entry.exists, entry.partner),
+                     load(values, entry.exists, entry.partner),
+                     read(biases, entry.exists, entry.position)};
+    };
+    for_each_entry<(kAdditive || sizeof(T) == 2 ? 4 : 2)>(
+        piece, fetch, [&](const Entry& entry, const Partner& partner) {
+          const Score score = score_of(query, partner.key, partner.bias);
+          const bool rises = entry.exists && score.value > peak;
+          const A lower = Space::exp(rises ? peak - score.value : score.value - peak);
+          // An infinite peak gives NaN, as a dense softmax does.
+          const A weight = !entry.exists ? 0 : rises ? 1 + (score.value - score.value) : lower;
+          if (rises) {
+            peak = score.value;
+            mass *= lower;
+            space_.scale(total, lower);
+          }
+          mass += weight;
+          space_.add(total, weight * dropout_factor(entry), partner.value);
+        });
     finish_attention(piece, total, peak, mass);
   }
 
+  // What the backward pass needs of a row besides its features, in one load.
+  struct alignas(4 * sizeof(A)) RowTerms {
+    A peak, inverse_sum;
+    A mean;  // over the row, of each weight's gradient
+    A query;
+  };
+
+  template <bool kAdditive>
+  GRADOPS_JOB void row_terms(const Piece& piece) const {
+    const A mean = space_.dot(load_own(view_.grad, piece), load_own(view_.out, piece));
+    if (!piece.exists() || !space_.leads()) return;
+    const A* stats = at<const A>(view_.stats, piece.line);
+    const A query = kAdditive ? Space::widen(*at<const T>(view_.queries, piece.line)) : 0;
+    *reinterpret_cast<RowTerms*>(at<A>(view_.terms, piece.line)) = {stats[0], stats[1], mean,
+                                                                    query};
+  }
+
+  // By columns, because then the rows' gradients are fetched once for the values and the scores.
   template <bool kAdditive>
   GRADOPS_JOB void attend_backward(const Piece& piece) const {
-    const Loaded grad = load_own(view_.grad, piece);
-    const Column weights = column_of<true>(view_.weights), scores = column_of<true>(view_.scores);
-    const A* stats = at<const A>(view_.stats, piece.line);
-    const A peak = piece.exists() ? stats[0] : 0, inverse = piece.exists() ? stats[1] : 0;
-    // The sum over the row of each weight times its gradient.
-    const A mean = space_.dot(grad, load_own(view_.out, piece));
-    const int width = static_cast<int>(view_.result.width);
-    Sum total(width);
-    for_each_score<kAdditive>(piece, [&](const Entry& entry, const auto& neighbour, Score score) {
-      const A weight = Space::exp(score.value - peak) * inverse, kept = dropout_factor(entry);
-      const A weight_grad = kept * space_.dot(grad, neighbour.value);
-      const A score_grad = entry.exists ? weight * (weight_grad - mean) * score.slope : 0;
-      write<true>(weights, entry, weight * kept);
-      write<true>(scores, entry, score_grad);
-      if constexpr (kAdditive) {
-        space_.add_to_first(total, score_grad);
-      } else {
-        space_.add(total, score_grad * static_cast<A>(view_.factor), neighbour.key);
-      }
-    });
-    finish<kAdditive>(piece, total, 0, width);
+    const Column queries = column_of(view_.queries), grads = column_of(view_.grad),
+                 terms = column_of<true>(view_.terms), biases = column_of(view_.given),
+                 scores = column_of<true>(view_.scores);
+    const Loaded value = load_own(view_.values, piece);
+    const auto key = load_scored<kAdditive>(column_of(view_.keys), piece.exists(),
+                                            static_cast<Index>(piece.line));
+    struct Partner {
+      Loaded query, grad;
+      RowTerms terms;
+      Scalar bias;
+    };
+    const auto fetch = [&](const Entry& entry) {
+      Partner partner{{},
+                      load(grads, entry.exists, entry.partner),
+                      {},
+                      read(biases, entry.exists, entry.position)};
+      if constexpr (!kAdditive) partner.query = load(queries, entry.exists, entry.partner);
+      if (entry.exists) partner.terms = *terms.template at<const RowTerms>(entry.partner);
+      return partner;
+    };
+    const int value_width = static_cast<int>(view_.result.width),
+              key_width = static_cast<int>(view_.second.width);
+    Sum value_grad(value_width), key_grad(key_width);
+    for_each_entry<(kAdditive ? 4 : 2)>(
+        piece, fetch, [&](const Entry& entry, const Partner& partner) {
+          Score score;
+          if constexpr (kAdditive) {
+            score = score_of(partner.terms.query, key, partner.bias);
+          } else {
+            score = score_of(partner.query, key, partner.bias);
+          }
+          const A gap = score.value - partner.terms.peak, kept = dropout_factor(entry);
+          const A weight =
+              entry.exists ? Space::exp(gap > 0 ? 0 : gap) * partner.terms.inverse_sum : 0;
+          const A weight_grad = kept * space_.dot(partner.grad, value);
+          const A score_grad =
+              entry.exists ? weight * (weight_grad - partner.terms.mean) * score.slope : 0;
+          write<true>(scores, entry, score_grad);
+          space_.add(value_grad, weight * kept, partner.grad);
+          if constexpr (kAdditive) {
+            space_.add_to_first(key_grad, score_grad);
+          } else {
+            space_.add(key_grad, score_grad * static_cast<A>(view_.factor), partner.query);
+          }
+        });
+    finish(view_.result, piece, value_grad, 0, value_width);
+    finish<kAdditive>(view_.second, piece, key_grad, 0, key_width);
   }
 
   const PatternPlan& plan_;
@@ -397,6 +445,9 @@ auto with_pattern_job(const PatternView& view, Visitor visit) {
     case PatternJob::kAttention:
       if (view.additive) return visit(JobKind<PatternJob::kAttention, true>{});
       return visit(JobKind<PatternJob::kAttention>{});
+    case PatternJob::kRowTerms:
+      if (view.additive) return visit(JobKind<PatternJob::kRowTerms, true>{});
+      return visit(JobKind<PatternJob::kRowTerms>{});
     default:
       if (view.additive) return visit(JobKind<PatternJob::kAttentionGrad, true>{});
       return visit(JobKind<PatternJob::kAttentionGrad>{});

@@ -169,12 +169,11 @@ struct TeamPlace {
 
 // As many as fit without spilling registers.
 template <class Kind, class Space>
-constexpr int kPatternBlocks =
-    sizeof(typename Space::Element) == 8                                                ? 2
-    : sizeof(typename Space::Sum) == 4                                                  ? 8
-    : Space::kGeneral || (Kind::kJob == PatternJob::kAttentionGrad && !Kind::kAdditive) ? 4
-    : Kind::kJob == PatternJob::kSums                                                   ? 6
-                                                                                        : 5;
+constexpr int kPatternBlocks = sizeof(typename Space::Element) == 8                          ? 2
+                               : sizeof(typename Space::Sum) == 4                            ? 8
+                               : Space::kGeneral || Kind::kJob == PatternJob::kAttentionGrad ? 4
+                               : Kind::kJob == PatternJob::kSums                             ? 6
+                                                                                             : 5;
 
 template <class Kind, class Space>
 __global__ void __launch_bounds__(kPatternThreads, kPatternBlocks<Kind, Space>)
@@ -184,9 +183,9 @@ __global__ void __launch_bounds__(kPatternThreads, kPatternBlocks<Kind, Space>)
   const Space team(plan.lane_bits, Kind::kAttends ? 0 : plan.way_bits);
   Piece piece;
   if (place.exists && place.task >= work.tiles) {
-    piece = Piece::of_light_line(work.view.lines, place.task - work.tiles);
+    piece = work.light_line(place.task - work.tiles);
   } else if (place.exists) {
-    piece = Piece::of_tile(work.view.lines, place.task);
+    piece = work.heavy_piece(place.task);
     if (work.owners != nullptr && place.batch + place.head + team.way() == 0 && team.leads())
       work.owners[place.task] = piece.line;
   }
@@ -220,7 +219,7 @@ inline void launch_teams(void (*kernel)(TeamPlan), const TeamPlan& plan, bool ov
 inline bool fits_32_bits(const PatternView& view) {
   int64_t largest = larger(view.lines.entries, larger(view.lines.count, view.lines.partner_count));
   for (const HeadOperand& x : {view.queries, view.grad, view.out, view.keys, view.values,
-                               view.given, view.scores, view.weights})
+                               view.given, view.scores, view.terms})
     largest = larger(largest, x.index * sizeof(double));
   return largest <= tuning.pattern_most_narrow;
 }
@@ -238,16 +237,16 @@ void run_pattern_job(TeamPlan plan, Context& context) {
           (phase_of<N>(static_cast<T*>(x.data)) | x.batch | x.index | x.head | x.width) % N == 0;
     }
   };
-  note({view.values, view.grad, view.out});
-  if (!Kind::kAdditive) note({view.queries, view.keys});
-  if (!Kind::kAdditive || Kind::kJob == PatternJob::kAttention) note({view.result});
+  note({view.values, view.grad, view.out, view.result});
+  if (!Kind::kAdditive) note({view.queries, view.keys, view.second});
 
   const auto run = [&](auto kernel, int lane_elements) {
     plan.lane_bits = bits_for(ceil_div(width, lane_elements));
     if (!Kind::kAttends) {
       // Where the heads don't fill a warp, more threads share a line that is long enough.
       const int64_t spare = kWarp / (view.heads << plan.lane_bits);
-      const int64_t useful = view.lines.entries / view.lines.count / tuning.pattern_way_entries;
+      const int64_t useful = view.lines.entries / view.lines.count /
+                             (tuning.pattern_way_entries * (width < 4 ? 1 : 4));
       plan.way_bits = bits_for(power_of_two_below(smaller(spare, useful)));
     }
     launch_teams(kernel, plan, false, context);
@@ -266,7 +265,9 @@ void run_pattern_job(TeamPlan plan, Context& context) {
 
 template <class T>
 void run_pattern(const PatternView& view, Context& context) {
-  TeamPlan plan{PatternPlan(view)};
+  // A piece is serial work, so a small problem needs short ones to keep the device full to its end.
+  const int64_t even = view.batches * view.lines.entries * view.heads / tuning.pattern_least_pieces;
+  TeamPlan plan{{view, smaller(larger(power_of_two_below(even), 32), kMostTileEntries)}};
   PatternPlan& work = plan.work;
   const bool merges = view.merges() && work.tiles > 0;
   if (merges) {
@@ -276,7 +277,8 @@ void run_pattern(const PatternView& view, Context& context) {
   plan.tasks = work.tiles + view.lines.count;
   with_pattern_job(view, [&](auto kind) { run_pattern_job<T, decltype(kind)>(plan, context); });
   plan.tasks = work.tiles;
-  plan.lane_bits = bits_for(ceil_div(smaller(view.result.width, kMostHeadWidth), kLaneElements));
+  plan.lane_bits = bits_for(ceil_div(
+      smaller(larger(view.result.width, view.second.width), kMostHeadWidth), kLaneElements));
   for (; merges && work.merge_step < work.tiles; work.merge_step *= kMergeWidth)
     launch_teams(merge_pieces_kernel<T>, plan, true, context);
 }

@@ -1,5 +1,5 @@
-// Fused attention. The backward pass goes by rows once, which gives the queries' gradient and two
-// numbers for each entry and head; weighted sums by columns turn those into the other gradients.
+// Fused attention. The backward pass goes by columns for the gradients of the keys, the values and
+// the scores; a weighted sum by rows turns the last into that of the queries.
 #include "ops/attention.h"
 
 #include <ATen/ops/empty.h>
@@ -81,15 +81,13 @@ bool is_too_wide(const Attention& a) {
   return a.v.size(-1) > kMostHeadWidth || (!a.additive && a.q.size(-1) > kMostHeadWidth);
 }
 
-PatternCall by_rows(PatternJob job, const Attention& a, const Tensor& stats, const Tensor& result) {
-  PatternCall call(job, a.pattern, a.v.size(-3), HeadShape(a.v, 1), a.v);
+PatternCall call_of(PatternJob job, const Attention& a, const Pattern& lines, int64_t partners) {
+  PatternCall call(job, lines, partners, HeadShape(a.v, 1), a.v);
   PatternView& view = call.view;
   view.queries = call.operand(a.q);
   view.keys = call.operand(a.k);
   view.values = call.operand(a.v);
   view.given = call.operand(a.bias);
-  view.stats = call.operand(stats);
-  view.result = call.operand(result);
   view.additive = a.additive;
   view.factor = a.factor;
   call.set_dropout(a.dropout_p, a.seed);
@@ -109,36 +107,54 @@ std::tuple<Tensor, Tensor> forward_kernel(const Tensor& q, const Tensor& k, cons
       at::empty_symint(shape.with(rows, c10::SymInt(2)), v.options().dtype(accumulation_dtype(v)));
   if (!v.is_meta() && is_too_wide(a)) return {ComposedAttention(a).out(), stats.zero_()};
   Tensor out = at::empty_symint(shape.with(rows, v.sym_size(-1)), v.options());
-  if (has_work(stats)) by_rows(PatternJob::kAttention, a, stats, out).run(check);
+  if (!has_work(stats)) return {out, stats};
+  PatternCall call = call_of(PatternJob::kAttention, a, a.pattern, v.size(-3));
+  call.view.stats = call.operand(stats);
+  call.view.result = call.operand(out);
+  call.run(check);
   return {out, stats};
+}
+
+Tensor row_terms(const Checks& check, const Attention& a, const Tensor& grad, const Tensor& out,
+                 const Tensor& stats) {
+  Tensor terms =
+      at::empty_symint(HeadShape(a.v, 1).with(a.pattern.rows(), c10::SymInt(4)), stats.options());
+  PatternCall call = call_of(PatternJob::kRowTerms, a, a.pattern, a.v.size(-3));
+  call.view.grad = call.operand(grad);
+  call.view.out = call.operand(out);
+  call.view.stats = call.operand(stats);
+  call.view.terms = call.operand(terms);
+  call.run(check);
+  return terms;
 }
 
 Tensors fused_gradients(const Checks& check, const Attention& a, const Tensor& given_grad,
                         const Tensor& out, const Tensor& stats, Wanted wanted) {
   const Tensor grad = given_grad.stride(-1) == 1 ? given_grad : given_grad.contiguous();
-  const auto edge_shape = HeadShape(a.v, 1).with(a.pattern.entries());
-  const Tensor score_grads = at::empty_symint(edge_shape, stats.options());
-  Tensor weights = at::empty_symint(edge_shape, stats.options());
-  Tensors results{at::empty(a.q.sizes(), a.q.options()), {}, {}, {}};
+  const Tensor score_grads =
+      at::empty_symint(HeadShape(a.v, 1).with(a.pattern.entries()), stats.options());
+  Tensors results{
+      {}, at::empty(a.k.sizes(), a.k.options()), at::empty(a.v.sizes(), a.v.options()), {}};
   {
-    PatternCall call = by_rows(PatternJob::kAttentionGrad, a, stats, results[0]);
+    const Pattern columns = a.pattern.transposed(a.v.size(-3));
+    PatternCall call = call_of(PatternJob::kAttentionGrad, a, columns, grad.size(-3));
     call.view.grad = call.operand(grad);
-    call.view.out = call.operand(out);
+    call.view.terms = call.operand(row_terms(check, a, grad, out, stats));
     call.view.scores = call.operand(score_grads);
-    call.view.weights = call.operand(weights);
+    call.view.result = call.operand(results[2]);
+    call.view.second = call.operand(results[1]);
     call.run(check);
   }
-  const Pattern columns = a.pattern.transposed(a.v.size(-3));
-  if (wanted[2]) results[2] = weighted_sums(check, columns, weights, grad);
-  weights.reset();
-  if (wanted[1] && a.additive) {
-    const Tensor ones = at::ones({}, a.q.options()).expand(a.q.sizes()).unsqueeze(-1);
-    results[1] = weighted_sums(check, columns, score_grads, ones).squeeze(-1);
-  } else if (wanted[1]) {
-    results[1] = weighted_sums(check, columns, score_grads, a.q, a.factor);
+  for (const size_t i : {1, 2}) {
+    if (!wanted[i]) results[i].reset();
+  }
+  if (wanted[0] && a.additive) {
+    const Tensor ones = at::ones({}, a.k.options()).expand(a.k.sizes()).unsqueeze(-1);
+    results[0] = weighted_sums(check, a.pattern, score_grads, ones).squeeze(-1);
+  } else if (wanted[0]) {
+    results[0] = weighted_sums(check, a.pattern, score_grads, a.k, a.factor);
   }
   if (wanted[3]) results[3] = score_grads.to(a.v.scalar_type());
-  if (!wanted[0]) results[0].reset();
   return results;
 }
 

@@ -20,7 +20,7 @@ Tensor dropout_factors_kernel(const Tensor& seed, at::TensorList arrays, c10::Sy
   if (!has_work(result)) return result;
   PatternCall call(PatternJob::kDropoutFactors, pattern, columns.expect_int(), HeadShape(result, 0),
                    result);
-  call.view.weights = call.operand(result);
+  call.view.scores = call.operand(result);
   call.set_dropout(p, seed);
   call.run(Checks("dropout"));
   return result;

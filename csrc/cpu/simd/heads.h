@@ -139,8 +139,12 @@ class HeadKernels {
   __attribute__((flatten)) static bool run(const PatternPlan& plan, int64_t batch,
                                            const Piece& piece) {
     const Chosen space;
-    for (const HeadOperand* operand : {&plan.view.keys, &plan.view.values})
-      prefetch_partners(plan.view, *operand, batch, piece);
+    const PatternView& view = plan.view;
+    if constexpr (Kind::kJob != PatternJob::kRowTerms) {
+      constexpr bool kByColumns = Kind::kJob == PatternJob::kAttentionGrad;
+      prefetch_partners(view, kByColumns ? view.queries : view.keys, batch, piece);
+      prefetch_partners(view, kByColumns ? view.grad : view.values, batch, piece);
+    }
     for (int64_t head = 0; head < plan.view.heads; ++head) {
       PatternWorker<Chosen>(plan, space, batch, head)
           .template run<Kind::kJob, Kind::kAdditive>(piece);
