@@ -9,7 +9,7 @@ BOOTSTRAP := $(PYTHON) tools/bootstrap.py
 RUN := PATH="$(CURDIR)/$(BIN):$$PATH" PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(BIN)/python
 CXX_SOURCES = $(shell find csrc -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build demo test bench lint format clean
+.PHONY: build demo test test-install bench lint format clean
 .NOTPARALLEL:
 
 build:
@@ -23,6 +23,11 @@ demo: build
 test: build
 	@$(BOOTSTRAP) test
 	$(RUN) -m pytest $(ARGS)
+
+# Builds and installs the last commit three times. GRADOPS_CUDA=0 makes that quicker.
+test-install: build
+	@$(BOOTSTRAP) test install
+	GRADOPS_TEST_INSTALL=1 $(RUN) -m pytest tests/test_packaging.py $(ARGS)
 
 bench: build
 	@$(BOOTSTRAP) peers plot

@@ -25,6 +25,7 @@ MIN_PYTHON = (3, 10)
 MODULES = {
     "build": {"torch": "torch==2.11.0", "numpy": "numpy", "setuptools": "setuptools"},
     "test": {"pytest": "pytest"},
+    "install": {"pip": "pip", "wheel": "wheel"},
     "peers": {"torch_geometric": "torch_geometric", "scipy": "scipy"},
     "plot": {"matplotlib": "matplotlib"},
     "lint": {"matplotlib": "matplotlib"},

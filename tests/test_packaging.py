@@ -1,0 +1,115 @@
+"""What a user meets on installing and importing the package."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, ops, run_python
+
+import torch_gradops as tg
+
+PACKAGE = Path(tg.__file__).parent
+installs = pytest.mark.skipif(
+    not os.environ.get("GRADOPS_TEST_INSTALL"), reason="builds for minutes; run `make test-install`"
+)
+TRAINING_STEP = """
+import pathlib, torch, torch_gradops as tg
+assert pathlib.Path(tg.__file__).parent == pathlib.Path.cwd() / "site" / "torch_gradops"
+assert pathlib.Path(tg.__file__).with_name("py.typed").exists()
+pattern = tg.Pattern.from_edge_index(torch.randint(20, (2, 90)), 20)
+x, weight = torch.randn(20, 2, 8), torch.randn(8, 8, requires_grad=True)
+def loss():
+    h = tg.normalize(x @ weight, dim=-1)
+    return -tg.log_softmax(tg.sparse_attention(h, h, h, pattern), -1)[..., 0].mean()
+before = loss()
+before.backward()
+torch.optim.SGD([weight], 0.1).step()
+assert loss() < before
+"""
+
+
+def test_version_and_types():
+    assert re.fullmatch(r"\d+\.\d+\.\d+", tg.__version__)
+    assert (PACKAGE / "py.typed").exists()
+
+
+def test_self_check(device):
+    result = run_python("-m", "torch_gradops")
+    assert result.returncode == 0, result.stdout + result.stderr
+    for fact in (tg.__version__, torch.__version__, ops._cpu_isa(), f"{device}: ok"):
+        assert fact in result.stdout
+    assert bool(re.search(r"(sm|compute)_\d+", result.stdout)) == ops._has_cuda()
+
+
+@pytest.fixture
+def copy(tmp_path):
+    """The package with a library that can't be loaded."""
+    package = tmp_path / "torch_gradops"
+    shutil.copytree(PACKAGE, package, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
+    (package / "_C.abi3.so").write_bytes(b"not a library")
+    return package
+
+
+def import_error(package):
+    code = f"import sys; sys.path.insert(0, {str(package.parent)!r}); import torch_gradops"
+    result = run_python("-c", code)
+    assert result.returncode != 0
+    return result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(("field", "value"), [("torch", "2.4.1"), ("cuda", "11.8")])
+def test_import_under_another_torch(copy, field, value):
+    record = json.loads((copy / "_build.json").read_text())
+    (copy / "_build.json").write_text(json.dumps({**record, field: value}))
+    message = import_error(copy)
+    assert message.startswith("ImportError: torch_gradops was built for")
+    for fact in (value, torch.__version__, "pip install --no-build-isolation"):
+        assert fact in message
+
+
+def test_a_library_that_does_not_load(copy):
+    assert re.match("ImportError: .*does not load.*pip install", import_error(copy))
+
+
+def test_a_cuda_tensor_in_a_cpu_only_build():
+    if ops._has_cuda() or not torch.cuda.is_available():
+        pytest.skip("needs a GPU, and a build with GRADOPS_CUDA=0")
+    with pytest.raises(RuntimeError, match="built for the CPU only.*GRADOPS_CUDA=1 pip install"):
+        tg.softmax(torch.ones(3, device="cuda"), 0)
+
+
+def run(*command, cwd, **environment):
+    result = subprocess.run(
+        list(map(str, command)),
+        cwd=cwd,
+        env={**os.environ, "PYTHONPATH": "", **environment},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+
+
+@installs
+@pytest.mark.parametrize("form", ["wheel", "sdist", "git"])
+def test_install_outside_the_checkout(tmp_path, form):
+    """Installs the last commit."""
+    pip = (sys.executable, "-m", "pip")
+    options = ("--no-build-isolation", "--no-deps", "--no-cache-dir")
+    source, dist = tmp_path / "source", tmp_path / "dist"
+    run("git", "clone", "--quiet", ROOT, source, cwd=tmp_path)
+    if form == "wheel":
+        run(*pip, "wheel", *options, "--wheel-dir", dist, source, cwd=tmp_path)
+    elif form == "sdist":
+        code = f"from setuptools.build_meta import build_sdist; build_sdist({str(dist)!r})"
+        run(sys.executable, "-c", code, cwd=source)
+    what = f"git+{source.as_uri()}" if form == "git" else next(dist.iterdir())
+    run(*pip, "install", *options, "--target", "site", what, cwd=tmp_path)
+    shutil.rmtree(source)
+    run(sys.executable, "-c", TRAINING_STEP, cwd=tmp_path, PYTHONPATH="site")
