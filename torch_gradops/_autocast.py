@@ -53,6 +53,7 @@ for _name in ("_sddmm", "_spmm", "sparse_attention", "gat_attention"):
     _register_in_low_precision(_name, "cpu")
     _register_in_low_precision(_name, "cuda")
 _register_in_low_precision("_mv", "cuda")
+_register_in_low_precision("_sparse_mv", "cuda")
 _kernels.impl("_softmax", _softmax, "AutocastCUDA")
 _register_in_float32("_normalize")
 _register_in_float32("_grouped_softmax")

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_gradops._library import ops
+from torch_gradops._sparse import check_transforms
 
 # Looking an overload up on every call would cost as much as a small kernel.
 _mv: Callable[..., Tensor] = ops._mv.default
@@ -21,10 +22,10 @@ def mv(input: Tensor, vec: Tensor) -> Tensor:
 
     A COO or CSR matrix gets its gradient on its stored entries, in its own layout.
     """
-    if input.layout is not torch.strided and (
-        input.layout not in MV_LAYOUTS or not (input.is_floating_point() or input.is_complex())
-    ):
-        return torch.mv(input, vec)
+    if input.layout is not torch.strided:
+        if input.layout not in MV_LAYOUTS or not (input.is_floating_point() or input.is_complex()):
+            return torch.mv(input, vec)
+        check_transforms("mv", input.layout)
     return _mv(input, vec)
 
 

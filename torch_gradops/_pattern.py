@@ -181,7 +181,8 @@ class Pattern:
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Pattern":
         """The same pattern on `device`."""
         target = torch.device(device)
-        return self._of(t.to(target, non_blocking=non_blocking) for t in self._tensors)
+        with torch.inference_mode(False):
+            return self._of([t.to(target, non_blocking=non_blocking) for t in self._tensors])
 
     def __repr__(self) -> str:
         return f"Pattern(shape={self.shape}, nnz={self.nnz}, device='{self.device}')"
@@ -195,7 +196,9 @@ class Pattern:
                 f"this Pattern was saved in format {state.get('format')!r}, but this version of "
                 f"torch_gradops reads format {FORMAT}; upgrade it"
             )
-        self._tensors = [state[name] for name in ARRAYS]
+        tensors = [state[name] for name in ARRAYS]
+        with torch.inference_mode(False):
+            self._tensors = [t.clone() if t.is_inference() else t for t in tensors]
 
 
 torch.serialization.add_safe_globals([Pattern])

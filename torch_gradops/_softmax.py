@@ -6,10 +6,16 @@ import torch
 from torch import Tensor
 
 from torch_gradops._library import ops
+from torch_gradops._sparse import check_transforms
 
 _dense: Callable[..., Tensor] = ops._softmax.default
-_sparse: Callable[..., Tensor] = ops._sparse_softmax.default
+_sparse_softmax: Callable[..., Tensor] = ops._sparse_softmax.default
 _segment: Callable[..., Tensor] = ops._segment_softmax.default
+
+
+def _sparse(input: Tensor, dim: int, log: bool, safe: bool, dtype: torch.dtype | None) -> Tensor:
+    check_transforms("log_softmax" if log else "softmax", input.layout)
+    return _sparse_softmax(input, dim, log, safe, dtype)
 
 
 def softmax(

@@ -11,12 +11,29 @@ SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 _sparse_like: Callable[..., Tensor] = ops._sparse_like.default
 _values: Callable[..., Tensor] = ops._values.default
 
+_INSTEAD = "use the segment functions, or a Pattern, on strided values"
+NOT_BATCHABLE = f"vmap can't batch a sparse tensor; {_INSTEAD}"
+
+
+def check_transforms(op: str, layout: torch.layout, values: Tensor | None = None) -> None:
+    """Explains what `torch.func` would refuse before any operator of ours is reached."""
+    if not torch._C._are_functorch_transforms_active():
+        return
+    functorch = torch._C._functorch
+    kinds = {level.key() for level in functorch.get_interpreter_stack()}
+    if layout is not torch.sparse_coo and kinds != {functorch.TransformType.Vmap}:
+        raise NotImplementedError(f"{op}: torch.func can't differentiate with {layout}; {_INSTEAD}")
+    # Each vmap hides a dim.
+    if values is not None and torch.func.debug_unwrap(values).dim() > values.dim():
+        raise NotImplementedError(f"{op}: {NOT_BATCHABLE}")
+
 
 def sparse_csr_tensor(
     crow_indices: Tensor, col_indices: Tensor, values: Tensor, size: Sequence[int]
 ) -> Tensor:
     """`torch.sparse_csr_tensor`. The result shares the memory of its arguments."""
     values = torch.as_tensor(values)
+    check_transforms("sparse_csr_tensor", torch.sparse_csr, values)
     pattern = torch.sparse_csr_tensor(
         crow_indices, col_indices, values.detach(), tuple(size), device=values.device
     )
@@ -31,6 +48,7 @@ def sparse_coo_tensor(
     If the indices are sorted and unique, `is_coalesced=True` saves sorting them again.
     """
     values = torch.as_tensor(values)
+    check_transforms("sparse_coo_tensor", torch.sparse_coo, values)
     pattern = torch.sparse_coo_tensor(
         indices, values.detach(), tuple(size), device=values.device, is_coalesced=is_coalesced
     )
@@ -39,4 +57,5 @@ def sparse_coo_tensor(
 
 def values(input: Tensor) -> Tensor:
     """`input.values()` for COO, CSR and CSC. An uncoalesced tensor is coalesced first."""
+    check_transforms("values", input.layout)
     return _values(input)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_gradops._library import ops
+from torch_gradops._sparse import NOT_BATCHABLE
 
 # For each argument, the dim that vmap maps over, or None.
 Dims = Sequence[Any]
@@ -78,16 +79,18 @@ def _slices(op: Any, size: int, dims: Dims, *arguments: Any, **options: Any) -> 
 
 def _refuse_sparse(op: Any, *tensors: Tensor) -> None:
     if any(tensor.layout is not torch.strided for tensor in tensors):
-        raise NotImplementedError(
-            f"{op.name()}: vmap can't batch a sparse tensor; use segment_softmax, or a Pattern, on "
-            "its values"
-        )
+        raise NotImplementedError(f"{op.name()}: {NOT_BATCHABLE}")
+
+
+@_rule("_sparse_like", "_values_at")
+def _sparse(op: Any, *_: Any) -> tuple[Any, Any]:
+    raise NotImplementedError(f"torch_gradops: {NOT_BATCHABLE}")
 
 
 def _times(mat: Tensor, vec: Tensor, size: int, dims: Dims, adjoint: bool) -> Tensor:
     if mat.layout is not torch.strided:
-        result: Tensor = torch.vmap(lambda v: ops._sparse_mv(mat, v, adjoint), dims[1])(vec)
-        return result
+        columns: Tensor = ops._sparse_mv(mat, _leading(vec, dims[1], size).movedim(0, -1), adjoint)
+        return columns.T
     mat = mat if dims[0] is None else mat.movedim(dims[0], 0)
     rows = _leading(vec, dims[1], size).unsqueeze(1)
     return (rows @ (mat.conj() if adjoint else mat.mT)).squeeze(1)

@@ -254,8 +254,10 @@ Tensor Segments::softmax(const Tensor& src) const {
 }
 
 Tensor Segments::gradient(const Tensor& grad, const Tensor& out) const {
-  return kGradient(strided_grad(grad), out, groups, extents_of(*this), order, dim, kind.log,
-                   kind.safe);
+  // torch.func turns autocast on again below each transform, so a formula's dtypes may differ.
+  Tensor given = strided_grad(grad);
+  if (given.scalar_type() != out.scalar_type()) given = given.to(out.scalar_type());
+  return kGradient(given, out, groups, extents_of(*this), order, dim, kind.log, kind.safe);
 }
 
 Tensor Segments::sum(const Tensor& x) const {

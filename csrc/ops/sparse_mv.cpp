@@ -15,9 +15,10 @@
 namespace gradops {
 namespace {
 
-// [n, 1, 1], or [n, 1, 2] for the parts of complex numbers.
+// [n, 1, k] from a vector or from k of them as columns. A complex number takes two places.
 Tensor as_features(const Tensor& vector) {
   return (vector.is_complex() ? at::view_as_real(vector.resolve_conj()) : vector.unsqueeze(1))
+      .flatten(1)
       .unsqueeze(1);
 }
 
@@ -34,15 +35,18 @@ class SparseMatrix {
     arrays_ = {offsets.contiguous(), partners.contiguous(), partners.new_empty({0})};
   }
 
-  // The matrix, or its adjoint, times `vector`.
+  // The matrix, or its adjoint, times `vector`, which may have several columns.
   Tensor times(const Tensor& vector, bool adjoint) const {
     const Pattern stored(arrays_);
     const Pattern lines =
         adjoint == by_columns() ? stored : stored.transposed(parts_.shape[by_columns() ? 0 : 1]);
     const Tensor values = values_at(matrix_, matrix_).unsqueeze(1), x = as_features(vector);
-    if (!values.is_complex()) return spmm(lines, values, x).flatten();
+    c10::SymDimVector shape(vector.sym_sizes());
+    shape[0] = lines.rows();
+    if (!values.is_complex()) return spmm(lines, values, x).view_symint(shape);
+    shape.push_back(2);
     const auto part = [&](const Tensor& weights) {
-      return at::view_as_complex(spmm(lines, weights, x).squeeze(1));
+      return at::view_as_complex(spmm(lines, weights, x).view_symint(shape));
     };
     return part(at::real(values)).add(times_i(part(at::imag(values))), adjoint ? -1 : 1);
   }
@@ -73,11 +77,6 @@ class SparseMatrix {
   Tensors arrays_;
 };
 
-// For the batching rules, which can't take a sparse tensor apart themselves.
-Tensor product(const Tensor& mat, const Tensor& vec, bool adjoint) {
-  return SparseMatrix(Checks("mv"), {"input", mat}).times(vec, adjoint);
-}
-
 // The steps' own errors speak of a pattern that the caller never saw.
 template <class Body>
 auto with_matrix(const Checks& check, Argument mat, Body body) {
@@ -89,6 +88,17 @@ auto with_matrix(const Checks& check, Argument mat, Body body) {
     if (error.msg().find("indices") == std::string::npos) throw;
     TORCH_CHECK(false, check.op, ": ", mat.name, " is malformed: ", error.msg());
   }
+}
+
+// For the batching rules, which can't take a sparse tensor apart themselves.
+Tensor product(const Tensor& mat, const Tensor& columns, bool adjoint) {
+  const Checks check("mv");
+  check.rank({"input", mat}, 2);
+  check.rank({"a batch of vec", columns}, 2);
+  check.shape({"a batch of vec", columns}, {mat.sym_size(adjoint ? 0 : 1), columns.sym_size(1)});
+  check.same_dtype({"vec", columns}, {"input", mat});
+  return with_matrix(check, {"input", mat},
+                     [&](const SparseMatrix& matrix) { return matrix.times(columns, adjoint); });
 }
 
 }  // namespace
@@ -107,7 +117,8 @@ Tensors sparse_mv_grad(const Checks& check, const Tensor& grad, const Tensor& ma
 }
 
 TORCH_LIBRARY_FRAGMENT(gradops, library) {
-  define_composite(library, "_sparse_mv(Tensor mat, Tensor vec, bool adjoint) -> Tensor", product);
+  define_composite(library, "_sparse_mv(Tensor mat, Tensor columns, bool adjoint) -> Tensor",
+                   product);
 }
 
 }  // namespace gradops

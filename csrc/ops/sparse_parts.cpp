@@ -18,6 +18,8 @@ using BelowAutograd = at::AutoDispatchBelowADInplaceOrView;
 
 bool same_view(const Tensor& a, const Tensor& b) {
   if (!a.defined()) return !b.defined();
+  // torch.func's wrappers hide their memory.
+  if (!a.has_storage() || !b.has_storage()) return false;
   return a.const_data_ptr() == b.const_data_ptr() && a.scalar_type() == b.scalar_type() &&
          a.sizes() == b.sizes() && a.strides() == b.strides();
 }
@@ -124,6 +126,10 @@ bool SparseParts::shares_pattern_with(const SparseParts& other) const {
 }
 
 Entries SparseParts::entries() {
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      indices.has_storage(),
+      "torch_gradops: under torch.func, a sparse softmax must run along the last sparse dim and "
+      "get a sparse gradient; use segment_softmax on strided values");
   Entries made{compressed() ? Storage::kCompressed : Storage::kCoordinates};
   made.dims = static_cast<int>(indexed_dims());
   std::copy_n(shape.begin(), made.dims, made.extent);
