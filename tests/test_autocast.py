@@ -1,9 +1,13 @@
 """Under autocast each drop-in gives the dtype that stock gives."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import forward_backward, randn, upstream
+from calls import BACKWARD_OPS, CALLS, FUNCTIONS, assert_matches, graph, leaves, loss, step
+from helpers import forward_backward, ops, randn, upstream
+from patterns import rebuild, stored, to_sparse
 
 import torch_gradops as tg
 
@@ -28,3 +32,163 @@ def test_matches_stock(device, name):
             assert a.dtype == b.dtype
             # Each side rounds to bfloat16 a few times, in places of its own.
             assert (a - b).abs().max() <= 2**-5 * b.abs().max()
+
+
+# The stock call whose precision each function follows.
+LIKE = {
+    "mv": lambda x: torch.mv(x, x[0]),
+    "trunc": torch.trunc,
+    "normalize": F.normalize,
+    "softmax": lambda x: x.softmax(0),
+    "matmul": lambda x: x @ x,
+}
+PRECISION_OF = {
+    "mv": ["mv", "Mv"],
+    "trunc": ["trunc", "Trunc"],
+    "normalize": ["normalize", "l2_normalize", "L2Normalize"],
+    "matmul": ["sddmm", "spmm", "attention", "gat"],
+}
+
+
+def stock_dtype(like, device, dtype):
+    return LIKE[like](torch.ones(2, 2, device=device, dtype=dtype)).dtype
+
+
+def eighths(operands):
+    """No cast moves these across a step of trunc or the kink of leaky_relu."""
+    return tuple((x * 8).round().clamp(-16, 16) / 8 for x in operands)
+
+
+def assert_near(actual, expected):
+    for a, b in zip(actual, expected, strict=True):
+        assert (a - b).abs().max() <= 2**-4 * b.abs().max().clamp(min=1)
+
+
+@pytest.mark.parametrize("low", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", CALLS)
+def test_every_function(device, name, low):
+    call, g = CALLS[name], graph(device)
+    like = next((like for like, names in PRECISION_OF.items() if name in names), "softmax")
+    exact = eighths(call.operands(g))
+    expected = step(call.stock, g, exact)
+    for dtype in (low, torch.float32, torch.float64):
+        operands = leaves(x.to(dtype) for x in exact)
+        with torch.autocast(device.type, low):
+            out = call.ours(g, *operands)
+            assert out.dtype == stock_dtype(like, device, dtype)
+        grads = torch.autograd.grad(out, operands, (expected[0] + 1).cos().to(out.dtype))
+        assert_near([out, *grads], expected)
+
+
+@pytest.mark.parametrize("name", ["sddmm", "spmm", "attention", "gat"])
+def test_products_take_mixed_dtypes(device, name):
+    call, g = CALLS[name], graph(device)
+    first, *rest = call.operands(g, torch.bfloat16)
+    expected = step(call.ours, g, [first, *rest])
+    with torch.autocast(device.type, torch.bfloat16):
+        actual = step(call.ours, g, [first.float(), *rest])
+    assert actual[1].dtype == torch.float32
+    assert_matches(actual, expected, 0, check_dtype=False)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_backward_keeps_the_precision_of_its_forward(device, name):
+    call, g = CALLS[name], graph(device)
+    operands = leaves(call.operands(g, torch.float32))
+    total = loss(call.ours(g, *operands))
+    expected = torch.autograd.grad(total, operands, create_graph=True)
+    with torch.autocast(device.type, torch.bfloat16):
+        assert_matches(torch.autograd.grad(total, operands, create_graph=True), expected, 0)
+
+
+@pytest.mark.parametrize("name", BACKWARD_OPS)
+def test_backward_operators_are_not_cast(device, name):
+    call, g = BACKWARD_OPS[name], graph(device)
+    for dtype in (torch.bfloat16, torch.float32):
+        run = partial(call.ours, g, *call.operands(g, dtype))
+        expected = run()
+        with torch.autocast(device.type, torch.bfloat16):
+            assert_matches(run(), expected, 0)
+
+
+@pytest.mark.parametrize("name", ["sparse_attention", "gat_attention"])
+def test_attention_gradient_operators_are_not_cast(device, name):
+    g = graph(device)
+    operands = CALLS["gat" if name == "gat_attention" else "attention"].operands(g, torch.float32)
+    operands = leaves(operands[:3])
+    out, stats = getattr(ops, name)(*operands, None, g.pattern.tensors)
+    run = partial(getattr(ops, f"{name}_grad"), out, *operands, None, out, stats, g.pattern.tensors)
+    expected = run()
+    with torch.autocast(device.type, torch.bfloat16):
+        assert_matches(run(), expected, 0)
+
+
+def test_wide_heads(device):
+    """They go through other operators, whose float32 steps must not be cast again."""
+    g = graph(device)
+    operands = [torch.randn(n, 1, 260, device=device).bfloat16() for n in (5, 7, 7)]
+
+    def attend(g, *operands):
+        return tg.sparse_attention(*operands, g.pattern)
+
+    expected = step(attend, g, operands)
+    with torch.autocast(device.type, torch.bfloat16):
+        assert_matches(step(attend, g, operands), expected, 0)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_func_grad_and_jvp(device, name):
+    call, g = CALLS[name], graph(device)
+    exact = eighths(call.operands(g))
+
+    def both_modes(function, operands):
+        grads = torch.func.grad(lambda xs: loss(function(g, *xs)))(operands)
+        return *grads, *torch.func.jvp(partial(function, g), operands, operands)
+
+    for dtype in (torch.float16, torch.float32):
+        with torch.autocast(device.type, torch.float16):
+            actual = both_modes(call.ours, tuple(x.to(dtype) for x in exact))
+        assert_near(actual, both_modes(call.stock, exact))
+
+
+def test_vmap_of_mv(device):
+    """Stock's becomes a matmul, which is cast on the CPU too."""
+    operands = CALLS["mv"].operands(graph(device), torch.float32, [3])
+    with torch.autocast(device.type, torch.bfloat16):
+        assert_matches(torch.vmap(tg.mv)(*operands), torch.vmap(torch.mv)(*operands), 2**-6)
+
+
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if name != "mv"])
+def test_vmap(device, name):
+    call, g = CALLS[name], graph(device)
+    for dtype in (torch.bfloat16, torch.float32):
+        operands = call.operands(g, dtype, [3])
+        with torch.autocast(device.type, torch.bfloat16):
+            actual = torch.vmap(partial(call.ours, g))(*operands)[1]
+            expected = call.ours(g, *(x[1] for x in operands))
+        assert actual.dtype == expected.dtype
+        assert_near([actual], [expected])
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr], ids=str)
+@pytest.mark.parametrize("name", ["rows", "columns", "class", "mv"])
+def test_sparse_tensors(device, layout, name):
+    mask = torch.rand(5, 7) < 0.6
+    vec = randn(7, device, torch.bfloat16)
+    like, function = {
+        "rows": ("softmax", lambda x: tg.values(tg.softmax(x, 1))),
+        "columns": ("softmax", lambda x: tg.values(tg.log_softmax(x, 0))),
+        "class": ("softmax", lambda x: tg.values(tg.functions.SparseSoftmax.apply(x, 1))),
+        "mv": ("mv", lambda x: tg.mv(x, vec.to(x.dtype))),
+    }[name]
+    pattern = to_sparse(randn(mask.shape, device, torch.bfloat16), mask, layout)
+
+    def run(_, values):
+        return function(rebuild(pattern, values))
+
+    expected = step(run, None, [stored(pattern).double()])
+    for dtype in (torch.bfloat16, torch.float32):
+        with torch.autocast(device.type, torch.bfloat16):
+            actual = step(run, None, [stored(pattern).to(dtype)])
+            assert actual[0].dtype == stock_dtype(like, device, dtype)
+        assert_near(actual, expected)

@@ -1,0 +1,215 @@
+"""A small call of every strided function beside its stock formula, for tests of PyTorch features.
+
+The formulas are plain tensor algebra, so every transform that is under test applies to them too.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from helpers import ops
+
+import torch_gradops as tg
+from torch_gradops import functions
+
+HEADS, WIDTH, VALUE_WIDTH = 2, 3, 4
+
+
+class Graph(NamedTuple):
+    row: torch.Tensor  # unsorted, and never the last row
+    col: torch.Tensor
+    ptr: torch.Tensor  # of the sorted rows
+    pattern: tg.Pattern
+
+    @property
+    def rows(self):
+        return self.pattern.shape[0]
+
+
+def graph(device, rows=5):
+    """No two extents are equal, or dynamic shapes would tie them together."""
+    cols, nnz = rows + 2, 2 * rows + 1
+    row, col = torch.randint(rows - 1, (nnz,)), torch.randint(cols, (nnz,))
+    ptr = F.pad(row.bincount(minlength=rows).cumsum(0), (1, 0))
+    pattern = tg.Pattern.from_coo(row, col, (rows, cols))
+    return Graph(*(part.to(device) for part in (row, col, ptr, pattern)))
+
+
+class Call(NamedTuple):
+    shapes: str  # a word for each operand, and a letter for each dim
+    ours: Callable  # of the graph and the operands
+    stock: Callable
+
+    def operands(self, g, dtype=torch.float64, batch=()):
+        rows, cols = g.pattern.shape
+        extents = dict(r=rows, c=cols, e=g.pattern.nnz, h=HEADS, d=WIDTH, v=VALUE_WIDTH)
+        extents["1"] = 1
+        shapes = [(*batch, *(extents[dim] for dim in word)) for word in self.shapes.split()]
+        return tuple(torch.randn(shape, device=g.row.device, dtype=dtype) for shape in shapes)
+
+
+def group_sum(x, index):
+    return (index[:, None] == index).to(x.dtype) @ x
+
+
+def group_softmax(x, index):
+    return x.exp() / group_sum(x.exp(), index)
+
+
+def index_of(ptr, x):
+    return (torch.arange(len(x), device=x.device)[:, None] >= ptr[1:]).sum(1)
+
+
+def ptr_softmax(g, x):
+    return group_softmax(x, index_of(g.ptr, x))
+
+
+def l2_normalize(x, dim, eps):
+    return x / (x.square().sum(dim, keepdim=True) + eps).sqrt()
+
+
+def sddmm(g, a, b):
+    return (a[g.row] * b[g.col]).sum(-1)
+
+
+def spmm(g, weights, x):
+    member = torch.arange(g.rows, device=x.device)[:, None] == g.row
+    return torch.einsum("re,eh,ehd->rhd", member.to(x.dtype), weights, x[g.col])
+
+
+def attention(g, q, k, v, bias=0, scale=WIDTH**-0.5):
+    return spmm(g, group_softmax(sddmm(g, q, k) * scale + bias, g.row), v)
+
+
+def gat(g, a, b, v, bias=0, slope=0.2):
+    return spmm(g, group_softmax(F.leaky_relu(a[g.row] + b[g.col] + bias, slope), g.row), v)
+
+
+# `trunc` is multiplied by its input, so that a lost gradient differs from the right one.
+FUNCTIONS = {
+    "mv": Call("rc c", lambda g, a, x: tg.mv(a, x), lambda g, a, x: a @ x),
+    "trunc": Call("rd", lambda g, x: tg.trunc(3 * x) * x, lambda g, x: (3 * x).trunc() * x),
+    "softmax": Call("rd", lambda g, x: tg.softmax(x, 0), lambda g, x: x.softmax(0)),
+    "log_softmax": Call(
+        "rd", lambda g, x: tg.log_softmax(x, -1, safe=True), lambda g, x: x.log_softmax(-1)
+    ),
+    "normalize": Call("rd", lambda g, x: tg.normalize(x), lambda g, x: F.normalize(x)),
+    "l2_normalize": Call(
+        "rd", lambda g, x: tg.l2_normalize(x, 0, 0.1), lambda g, x: l2_normalize(x, 0, 0.1)
+    ),
+    "segment_ptr": Call("eh", lambda g, x: tg.segment_softmax(x, ptr=g.ptr), ptr_softmax),
+    "segment_index": Call(
+        "eh",
+        lambda g, x: tg.segment_softmax(x, g.row, num_nodes=g.rows),
+        lambda g, x: group_softmax(x, g.row),
+    ),
+    "segment_log": Call(
+        "he",
+        lambda g, x: tg.segment_log_softmax(x, g.row, dim=-1),
+        lambda g, x: group_softmax(x.T, g.row).log().T,
+    ),
+    "sddmm": Call("rhd chd", lambda g, a, b: tg.sddmm(g.pattern, a, b), sddmm),
+    "edge_softmax": Call(
+        "eh", lambda g, x: tg.edge_softmax(g.pattern, x), lambda g, x: group_softmax(x, g.row)
+    ),
+    "spmm": Call("eh chd", lambda g, w, x: tg.spmm(g.pattern, w, x), spmm),
+    "attention": Call(
+        "rhd chd chv eh",
+        lambda g, q, k, v, bias: tg.sparse_attention(q, k, v, g.pattern, bias=bias),
+        attention,
+    ),
+    "gat": Call("rh ch chv", lambda g, a, b, v: tg.gat_attention(a, b, v, g.pattern), gat),
+}
+
+CLASSES = {
+    "Mv": FUNCTIONS["mv"]._replace(ours=lambda g, a, x: functions.Mv.apply(a, x)),
+    "Trunc": FUNCTIONS["trunc"]._replace(ours=lambda g, x: functions.Trunc.apply(3 * x) * x),
+    "Softmax": FUNCTIONS["softmax"]._replace(ours=lambda g, x: functions.Softmax.apply(x, 0)),
+    "LogSoftmax": FUNCTIONS["log_softmax"]._replace(
+        ours=lambda g, x: functions.LogSoftmax.apply(x, -1)
+    ),
+    "L2Normalize": FUNCTIONS["l2_normalize"]._replace(
+        ours=lambda g, x: functions.L2Normalize.apply(x, 0, 0.1)
+    ),
+    "SegmentSoftmax": Call(
+        "eh", lambda g, x: functions.SegmentSoftmax.apply(x, g.ptr), ptr_softmax
+    ),
+}
+
+CALLS = FUNCTIONS | CLASSES
+
+DROPOUT = {
+    "attention": lambda g, q, k, v, bias: tg.sparse_attention(
+        q, k, v, g.pattern, bias=bias, dropout_p=0.5
+    ),
+    "gat": lambda g, a, b, v: tg.gat_attention(a, b, v, g.pattern, dropout_p=0.5),
+}
+
+BACKWARD_OPS = {
+    "mv_grad": Call(
+        "r rc c",
+        lambda g, u, a, x: torch.cat([t.flatten() for t in ops.mv_grad(u, a, x)]),
+        lambda g, u, a, x: torch.cat([u.outer(x).flatten(), u @ a]),
+    ),
+    "softmax_grad": Call(
+        "rd rd",
+        lambda g, u, y: ops.softmax_grad(u, y),
+        lambda g, u, y: y * (u - (u * y).sum(-1, True)),
+    ),
+    "log_softmax_grad": Call(
+        "rd rd",
+        lambda g, u, y: ops.log_softmax_grad(u, y, 0),
+        lambda g, u, y: u - y.exp() * u.sum(0),
+    ),
+    "norm_grad": Call(
+        "rd rd r1",
+        lambda g, u, x, n: ops.norm_grad(u, x, n * n + 1),
+        lambda g, u, x, n: (u - x * (x * u).sum(-1, True) / (n * n + 1) ** 2) / (n * n + 1),
+    ),
+    "segment_softmax_grad": Call(
+        "eh eh",
+        lambda g, u, y: ops.segment_softmax_grad(u, y, g.ptr),
+        lambda g, u, y: y * (u - group_sum(u * y, index_of(g.ptr, y))),
+    ),
+}
+
+
+def loss(out):
+    """Its gradient differs from entry to entry; that of a sum of probabilities would vanish."""
+    return (out + 1).sin().sum()
+
+
+def leaves(operands):
+    return tuple(x.detach().requires_grad_() for x in operands)
+
+
+def step(function, g, operands):
+    """The result and the gradients of its loss."""
+    operands = leaves(operands)
+    out = function(g, *operands)
+    return out.detach(), *torch.autograd.grad(loss(out), operands)
+
+
+def assert_matches(actual, expected, tolerance=1e-9, **options):
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, **options)
+
+
+def assert_step_is_right(function, call, g, dtype=torch.float64):
+    operands = call.operands(g, dtype)
+    expected = step(call.stock, g, [x.double() for x in operands])
+    tolerance = 1e-9 if dtype == torch.float64 else 1e-4
+    assert_matches(step(function, g, operands), [t.to(dtype) for t in expected], tolerance)
+
+
+def combined(calls):
+    """One call that makes all of `calls`, and joins their results."""
+    counts = [len(call.shapes.split()) for call in calls]
+    spans = [slice(sum(counts[:i]), sum(counts[: i + 1])) for i in range(len(counts))]
+
+    def joined(parts):
+        parts = list(zip(parts, spans, strict=True))
+        return lambda g, *operands: torch.cat([f(g, *operands[s]).flatten() for f, s in parts])
+
+    shapes, ours, stock = zip(*calls, strict=True)
+    return Call(" ".join(shapes), joined(ours), joined(stock))
