@@ -1,7 +1,6 @@
 """Set-up of the contestants that need some: autograd, `torch.compile`, PyG and Liger."""
 
 import importlib
-import importlib.util
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -25,7 +24,11 @@ _PACKAGES = {"liger": "liger_kernel", **dict.fromkeys(_PYG, "torch_geometric")}
 
 
 def is_installed(peer: str) -> bool:
-    return peer not in _PACKAGES or importlib.util.find_spec(_PACKAGES[peer]) is not None
+    """A package that is at odds with this PyTorch counts as absent."""
+    try:
+        return peer not in _PACKAGES or bool(importlib.import_module(_PACKAGES[peer]))
+    except (ImportError, AttributeError):
+        return False
 
 
 def compiled(formula: Callable[..., Any], *args: Any) -> Callable[..., Any]:

@@ -1,5 +1,6 @@
 """Fixtures shared by every test: the device, the dtype and a fixed seed."""
 
+import importlib
 import os
 
 import pytest
@@ -40,3 +41,11 @@ def device(request):
 @pytest.fixture(params=["float16", "bfloat16", "float32", "float64"])
 def dtype(request):
     return getattr(torch, request.param)
+
+
+@pytest.fixture
+def pyg():
+    try:
+        return importlib.import_module("torch_geometric")
+    except Exception as error:
+        pytest.skip(f"PyG does not import: {error}")

@@ -1,7 +1,6 @@
 """`patch()`: what it routes, what it leaves to the stock code, and that it can be undone."""
 
 import contextlib
-import importlib
 import inspect
 import itertools
 import sys
@@ -36,14 +35,6 @@ ATEN_OPS = (
 def patched():
     with tg.patch():
         yield
-
-
-@pytest.fixture
-def pyg():
-    try:
-        return importlib.import_module("torch_geometric")
-    except Exception as error:
-        pytest.skip(f"PyG does not import: {error}")
 
 
 def needs_jit(name):

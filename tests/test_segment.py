@@ -154,8 +154,8 @@ def test_non_finite_values_stay_in_their_row(device, kind, poison, heads):
     assert not bad_result[inside].isfinite().any()
 
 
-def test_takes_the_arguments_of_pyg():
-    pyg_softmax = pytest.importorskip("torch_geometric.utils").softmax
+def test_takes_the_arguments_of_pyg(, pyg):
+    pyg_softmax = pyg.utils.softmax
     ptr, index = segments(LENGTHS, "cpu")
     src = randn((len(index), len(index)), "cpu", torch.float64)
     for arguments in [(index.flip(0),), (None, ptr), (index, None, 20), (index, None, None, -1)]:
