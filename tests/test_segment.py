@@ -154,7 +154,7 @@ def test_non_finite_values_stay_in_their_row(device, kind, poison, heads):
     assert not bad_result[inside].isfinite().any()
 
 
-def test_takes_the_arguments_of_pyg(, pyg):
+def test_takes_the_arguments_of_pyg(pyg):
     pyg_softmax = pyg.utils.softmax
     ptr, index = segments(LENGTHS, "cpu")
     src = randn((len(index), len(index)), "cpu", torch.float64)

@@ -68,7 +68,8 @@ struct PatternView {
 
 // A line with more entries than a tile is heavy. It is cut at the tiles' edges, and each tile takes
 // the piece of the heavy line that holds its first entry. That needs no plan and no atomics.
-constexpr int64_t kMostTileEntries = 128;
+// Smaller tiles cost more in partial results than they gain in balance.
+constexpr int64_t kTileEntries = 128;
 // The pieces' partial results are merged in a tree with this many children to a node.
 constexpr int64_t kMergeWidth = 64;
 
@@ -90,35 +91,33 @@ struct Piece {
 // The view, its tiles, and the scratch memory of its heavy lines.
 struct PatternPlan {
   PatternView view;
-  int64_t tile_entries;
   int64_t tiles;              // 0 if no line can be heavy
   int64_t* owners = nullptr;  // [tiles]: the line of each tile's piece, or -1
   void* slots = nullptr;      // [batch][tile][head][peak, sum, result, second], accumulation type
   int64_t merge_step = 1;     // between the slots that a merge reads
 
-  PatternPlan(const PatternView& view, int64_t tile_entries)
+  explicit PatternPlan(const PatternView& view)
       : view(view),
-        tile_entries(tile_entries),
-        tiles(view.lines.entries > tile_entries && view.job != PatternJob::kRowTerms
-                  ? ceil_div(view.lines.entries, tile_entries)
+        tiles(view.lines.entries > kTileEntries && view.job != PatternJob::kRowTerms
+                  ? ceil_div(view.lines.entries, kTileEntries)
                   : 0) {}
 
   GRADOPS_INLINE Piece light_line(int64_t line) const {
     const Piece whole = Piece::of_line(view.lines, line);
-    if (tiles > 0 && whole.end - whole.begin > tile_entries) return {};
+    if (tiles > 0 && whole.end - whole.begin > kTileEntries) return {};
     return whole;
   }
 
   // The line's first piece reaches back to its beginning.
   GRADOPS_INLINE Piece heavy_piece(int64_t tile) const {
     const Lines& lines = view.lines;
-    const int64_t edge = tile * tile_entries;
+    const int64_t edge = tile * kTileEntries;
     const int64_t line = partition_point(0, lines.count - 1,
                                          [&](int64_t i) { return lines.offsets[i + 1] <= edge; });
     const Piece whole = Piece::of_line(lines, line);
-    if (whole.end - whole.begin <= tile_entries) return {};
-    return {line, edge - whole.begin < tile_entries ? whole.begin : edge,
-            smaller(whole.end, edge + tile_entries), tile};
+    if (whole.end - whole.begin <= kTileEntries) return {};
+    return {line, edge - whole.begin < kTileEntries ? whole.begin : edge,
+            smaller(whole.end, edge + kTileEntries), tile};
   }
 
   GRADOPS_INLINE int64_t slot_width() const { return 2 + view.result.width + view.second.width; }

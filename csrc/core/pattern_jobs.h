@@ -48,8 +48,8 @@ class PatternWorker {
   GRADOPS_JOB void merge(int64_t tile) const {
     const int64_t line = plan_.owners[tile], step = plan_.merge_step, reach = step * kMergeWidth;
     if (line < 0) return;
-    const int64_t first = ceil_div(view_.lines.offsets[line], plan_.tile_entries),
-                  end = ceil_div(view_.lines.offsets[line + 1], plan_.tile_entries);
+    const int64_t first = ceil_div(view_.lines.offsets[line], kTileEntries),
+                  end = ceil_div(view_.lines.offsets[line + 1], kTileEntries);
     if (((tile - first) & (reach - 1)) != 0 || (step > 1 && end - first <= step)) return;
     const Piece into{line, 0, 0, end - first <= reach ? -1 : tile};
     const int64_t stop = smaller(tile + reach, end);

@@ -25,19 +25,18 @@ void run(const PatternView& view) {
   const Lines& lines = view.lines;
   check_offsets(lines);
   const PatternKernels kernels = best_kernels().for_patterns(view);
-  PatternPlan plan(view, kMostTileEntries);
+  PatternPlan plan(view);
   std::vector<int64_t> owners(plan.tiles);
   // Left uninitialised, so that only the slots of heavy lines take memory.
   const std::unique_ptr<char[]> slots(new char[view.merges() ? plan.slot_bytes() : 0]);
   plan.owners = owners.data();
   plan.slots = slots.get();
 
-  const int64_t tasks = larger(ceil_div(lines.entries, kMostTileEntries), 1);
+  const int64_t tasks = larger(ceil_div(lines.entries, kTileEntries), 1);
   const int64_t head_work = view.heads * (8 + view.keys.width + view.values.width);
-  parallel_for(view.batches * tasks, kMostTileEntries * head_work, [&](int64_t begin, int64_t end) {
-    int64_t line = partition_point(0, lines.count, [&](int64_t i) {
-      return lines.offsets[i] < begin % tasks * kMostTileEntries;
-    });
+  parallel_for(view.batches * tasks, kTileEntries * head_work, [&](int64_t begin, int64_t end) {
+    int64_t line = partition_point(
+        0, lines.count, [&](int64_t i) { return lines.offsets[i] < begin % tasks * kTileEntries; });
     for (int64_t task = begin; task < end; ++task) {
       const int64_t batch = task / tasks, tile = task % tasks;
       const auto work_on = [&](const Piece& piece) {
@@ -51,7 +50,7 @@ void run(const PatternView& view) {
         if (batch == 0) owners[tile] = piece.line;
         work_on(piece);
       }
-      const int64_t edge = tile + 1 == tasks ? INT64_MAX : (tile + 1) * kMostTileEntries;
+      const int64_t edge = tile + 1 == tasks ? INT64_MAX : (tile + 1) * kTileEntries;
       for (line = tile == 0 ? 0 : line; line < lines.count && lines.offsets[line] < edge; ++line)
         work_on(plan.light_line(line));
     }

@@ -40,8 +40,9 @@ constexpr int kWarp = 32;
   X(mv_across_trips, 2)                                                                            \
   X(mv_least_ragged_packs, 8)     /* narrower misaligned rows move element by element */           \
   /* Pattern jobs. */                                                                              \
-  X(pattern_way_entries, 3)       /* of an average line for each way; wide heads take 4 times */   \
-  X(pattern_least_pieces, 65536)  /* of all heads, if tiles of 32 entries allow it */              \
+  X(pattern_way_entries, 6)       /* of an average line for each way; wide heads take 3 times */   \
+  X(pattern_block_threads, 64)                                                                     \
+  X(attention_block_threads, 32)                                                                   \
   X(pattern_most_narrow, 0x7fffffff) /* the largest count or stride for 32-bit indices */          \
   /* On Hopper, a kernel may start while the one ahead of it ends. */                              \
   X(overlap_kernels, 1)
