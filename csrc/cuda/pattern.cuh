@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(kPatternThreads, kPatternBlocks<Kind, Space>)
   }
   GRADOPS_DEVICE_ASSERT(piece.valid, "offsets must rise from 0 to the number of entries");
   if (!team.any(piece.exists())) return;
-  PatternWorker<Space>(work, team, place.batch, place.head)
+  PatternJobs<Space>(work, team, place.batch, place.head)
       .template run<Kind::kJob, Kind::kAdditive>(piece);
 }
 
@@ -69,8 +69,7 @@ __global__ void __launch_bounds__(kPatternThreads, 5)
   const TeamPlace place(plan);
   const Space team(plan.lane_bits, 0);
   wait_for_previous_kernel();
-  if (place.exists)
-    PatternWorker<Space>(plan.work, team, place.batch, place.head).merge(place.task);
+  if (place.exists) PatternJobs<Space>(plan.work, team, place.batch, place.head).merge(place.task);
 }
 
 inline int bits_for(int64_t count) { return __builtin_ctzll(power_of_two_above(count)); }

@@ -146,7 +146,7 @@ class HeadKernels {
       prefetch_partners(view, kByColumns ? view.grad : view.values, batch, piece);
     }
     for (int64_t head = 0; head < plan.view.heads; ++head) {
-      PatternWorker<Chosen>(plan, space, batch, head)
+      PatternJobs<Chosen>(plan, space, batch, head)
           .template run<Kind::kJob, Kind::kAdditive>(piece);
     }
     return space.in_range;
@@ -155,7 +155,7 @@ class HeadKernels {
   static void merge(const PatternPlan& plan, int64_t batch, int64_t tile) {
     const Space space;
     for (int64_t head = 0; head < plan.view.heads; ++head)
-      PatternWorker<Space>(plan, space, batch, head).merge(tile);
+      PatternJobs<Space>(plan, space, batch, head).merge(tile);
   }
 
   // The heads take turns, so each would otherwise wait for its own few cache lines.
