@@ -6,10 +6,13 @@ ARGS ?=
 BIN := .venv/bin
 BOOTSTRAP := $(PYTHON) tools/bootstrap.py
 # PyTorch looks for ninja on PATH, and scripts outside the root need the in-place build.
-RUN := PATH="$(CURDIR)/$(BIN):$$PATH" PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(BIN)/python
+ENV := PATH="$(CURDIR)/$(BIN):$$PATH" PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}"
+RUN := $(ENV) $(BIN)/python
+# Left out: tests that need the caching allocator, that trip an assertion, or that take gigabytes.
+SANITIZED_TESTS := cuda and not (capture or replay or memory or assert or cuda_large or endurance)
 CXX_SOURCES = $(shell find csrc -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build demo test test-install bench lint format clean
+.PHONY: build demo test test-install sanitize-cpu memcheck racecheck initcheck mutate bench lint format clean
 .NOTPARALLEL:
 
 build:
@@ -28,6 +31,21 @@ test: build
 test-install: build
 	@$(BOOTSTRAP) test install
 	GRADOPS_TEST_INSTALL=1 $(RUN) -m pytest tests/test_packaging.py $(ARGS)
+
+sanitize-cpu:
+	@$(BOOTSTRAP) test
+	$(RUN) tools/altered_builds.py sanitize $(ARGS)
+
+# Without the caching allocator, every tensor has bounds of its own and starts uninitialised.
+memcheck racecheck initcheck: build
+	@$(BOOTSTRAP) test
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(ENV) compute-sanitizer --tool $@ --error-exitcode 1 \
+	  $(if $(filter initcheck,$@),,--kernel-name kns=gradops) \
+	  $(BIN)/python -m pytest -k "$(SANITIZED_TESTS)" $(ARGS)
+
+mutate:
+	@$(BOOTSTRAP) test
+	$(RUN) tools/altered_builds.py mutate $(ARGS)
 
 bench: build
 	@$(BOOTSTRAP) peers plot

@@ -26,6 +26,9 @@ CXX_FLAGS = ["-O3", "-g0", "-fvisibility=hidden", "-fno-math-errno", "-fno-trapp
 CXX_FLAGS += ["-fno-strict-aliasing", "-Wno-psabi", "-Wno-maybe-uninitialized"]
 # Without it at::parallel_for is silently serial.
 OPENMP_FLAGS = ["-fopenmp"] if sys.platform == "linux" else []
+SANITIZERS = ["-fsanitize=address,undefined"] if os.environ.get("GRADOPS_SANITIZE") == "1" else []
+if SANITIZERS:
+    CXX_FLAGS += [*SANITIZERS, "-fno-sanitize-recover=all", "-O1", "-g1"]
 
 
 def reason_against_cuda() -> str | None:
@@ -72,7 +75,7 @@ def library() -> Extension:
             "cxx": CXX_FLAGS + OPENMP_FLAGS,
             "nvcc": ["-O3", "-Xfatbin=-compress-all"],
         },
-        extra_link_args=OPENMP_FLAGS,
+        extra_link_args=OPENMP_FLAGS + SANITIZERS,
         # The library uses no Python API at all, so one build serves every interpreter.
         py_limited_api=True,
     )

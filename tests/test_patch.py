@@ -633,3 +633,9 @@ def test_compiling_the_functions_themselves(device, pyg):
         with context():
             assert_close(normalize(x), oracles.normalize(x, Along(1)))
             assert_close(softmax(x, index), oracles.softmax(x, Groups(index)))
+
+
+def test_pyg_softmax_of_a_masked_group_by_ptr(device, pyg, patched):
+    src = torch.tensor([-torch.inf, -torch.inf, 1, 1], device=device)
+    out = pyg.utils.softmax(src, ptr=torch.tensor([0, 2, 4], device=device))
+    assert out.tolist() == [0, 0, 0.5, 0.5]

@@ -118,7 +118,8 @@ def _pyg_softmax(stock: Function, src: Any, index: Any, ptr: Any, num_nodes: Any
         groups = groups.as_tensor() if hasattr(type(groups), "as_tensor") else groups
         if _is_index_vector(groups, src):
             if ptr is not None:
-                return _softmax.segment_softmax(src, None, groups, None, dim)
+                # By `ptr`, PyG gives zeros for a group of `-inf`.
+                return _softmax.segment_softmax(src, None, groups, None, dim, safe=True)
             if len(groups) == src.shape[dim] and (num_nodes is None or type(num_nodes) is int):
                 return _softmax.segment_softmax(src, groups, None, num_nodes, dim)
     return stock(src, index, ptr, num_nodes, dim)

@@ -1,0 +1,143 @@
+"""Run the tests on an altered build, made in a copy of the tree under `build/`.
+
+`sanitize` builds the CPU code with ASan and UBSan, and expects the tests to pass. `mutate` plants
+one fault at a time in the engines, and expects them to fail. Other arguments go to pytest.
+"""
+
+import argparse
+import filecmp
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parent.parent
+COPIED = ("csrc", "torch_gradops", "tests", "examples", "benchmarks", "docs")
+BUILT = ("__pycache__", "_build.json", "_C.abi3.so")
+
+
+class Fault(NamedTuple):
+    name: str
+    file: str
+    right: str
+    wrong: str
+    tests: str
+
+
+FAULTS = {
+    "cpu": [
+        Fault(
+            "a wrong sign",
+            "core/formulas.h",
+            "return out * (grad - sum);",
+            "return out * (grad + sum);",
+            "test_softmax.py",
+        ),
+        Fault(
+            "a dropped tail element",
+            "cpu/simd/slices.h",
+            "return M::first_lanes(count) ? x : otherwise;",
+            "return M::first_lanes(count - 1) ? x : otherwise;",
+            "test_dense_shapes.py",
+        ),
+        Fault(
+            "a lost tile carry",
+            "cpu/slices.cpp",
+            "group * group_bytes, parts,",
+            "group * group_bytes, parts - 1,",
+            "test_segment_tiles.py",
+        ),
+    ],
+    "cuda": [
+        Fault(
+            "a wrong sign",
+            "cuda/mv_strip.cuh",
+            "real * parts[1] - imaginary * parts[0]",
+            "real * parts[1] + imaginary * parts[0]",
+            "test_mv.py",
+        ),
+        Fault(
+            "a dropped tail element",
+            "cuda/rows.cuh",
+            "if (has_loose(end)) visit(",
+            "if (has_loose(end) && end + team_.rank != 1) visit(",
+            "test_dense_shapes.py",
+        ),
+        Fault(
+            "a lost tile carry",
+            "cuda/segment_exchange.cuh",
+            "span.last - span.first + 1, row_of",
+            "span.last - span.first, row_of",
+            "test_segment_tiles.py",
+        ),
+    ],
+}
+
+
+def copy_tree(name: str) -> Path:
+    """Files that are already there keep their times, so that a build need not start over."""
+    tree = ROOT / "build" / name
+    files = [ROOT / file for file in ("setup.py", "pyproject.toml", "README.md")]
+    files += [path for folder in COPIED for path in (ROOT / folder).rglob("*") if path.is_file()]
+    for file in files:
+        copy = tree / file.relative_to(ROOT)
+        if set(file.parts) & set(BUILT) or (copy.exists() and filecmp.cmp(file, copy, False)):
+            continue
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)
+    return tree
+
+
+def python(tree: Path, *arguments: str, **environment: str) -> int:
+    environment = {**os.environ, "PYTHONPATH": str(tree), **environment}
+    return subprocess.call([sys.executable, *arguments], cwd=tree, env=environment)
+
+
+def build(tree: Path, **environment: str) -> None:
+    if python(tree, "setup.py", "--quiet", "build_ext", "--inplace", **environment):
+        sys.exit(f"the build in {tree} failed")
+
+
+def sanitize(options: list[str]) -> int:
+    tree = copy_tree("sanitize")
+    build(tree, GRADOPS_CUDA="0", GRADOPS_SANITIZE="1")
+    # Python is not built with ASan, which must come first and must see C++ exceptions.
+    libraries = (
+        subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    )
+    # A report ends the process, so pytest must not hold stderr back.
+    arguments = ["-m", "pytest", "--capture=sys", "-k", "not cuda", *options]
+    settings = "detect_leaks=0:allocator_may_return_null=1"
+    return python(tree, *arguments, LD_PRELOAD=" ".join(libraries), ASAN_OPTIONS=settings)
+
+
+def mutate(device: str, options: list[str]) -> int:
+    missed = 0
+    for fault in FAULTS[device]:
+        tree = copy_tree(f"mutate_{device}")
+        file = tree / "csrc" / fault.file
+        source = file.read_text()
+        if source.count(fault.right) != 1:
+            sys.exit(f"{fault.file} must have `{fault.right}` once")
+        file.write_text(source.replace(fault.right, fault.wrong))
+        build(tree, GRADOPS_CUDA=str(int(device == "cuda")))
+        arguments = ["-m", "pytest", "-qx", "--tb=line", "-k", device, f"tests/{fault.tests}"]
+        caught = python(tree, *arguments, *options) == 1
+        print(f"{fault.name} in {fault.file}: {'caught' if caught else 'NOT CAUGHT'}", flush=True)
+        missed += not caught
+    return int(missed > 0)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("task", choices=("sanitize", "mutate"))
+    parser.add_argument("--device", choices=list(FAULTS), default="cpu", help="for `mutate`")
+    args, options = parser.parse_known_args()
+    return sanitize(options) if args.task == "sanitize" else mutate(args.device, options)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
