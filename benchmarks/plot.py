@@ -53,14 +53,14 @@ def draw(panels: Panels, title: str) -> Figure:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.plot", description=__doc__)
-    parser.add_argument("results", type=Path, metavar="RESULTS.json")
+    parser.add_argument("results", type=Path, nargs="+", metavar="RESULTS.json")
     parser.add_argument("output", type=Path, metavar="OUT.png")
     args = parser.parse_args()
-    results = json.loads(args.results.read_text())
-    panels = collect(results["rows"])
+    files = [json.loads(path.read_text()) for path in args.results]
+    panels = collect([row for file in files for row in file["rows"]])
     if not panels:
-        parser.error(f"{args.results} has no sweep; run the benchmarks with --filter ^sweep/")
-    run = results["run"]
+        parser.error("the results have no sweep; run the benchmarks with --filter ^sweep/")
+    run = files[0]["run"]
     draw(panels, f"{run['device']}, torch {run['versions']['torch']}").savefig(args.output, dpi=110)
 
 

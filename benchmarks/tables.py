@@ -54,7 +54,7 @@ def table(rows: Sequence[Row], cases: str) -> str:
         if match := re.fullmatch(cases, row["name"]):
             groups = match.groupdict()
             line, column = (
-                " ".join(text for name, text in groups.items() if name.startswith(side))
+                " ".join(text for name, text in groups.items() if text and name.startswith(side))
                 for side in ("row", "column")
             )
             cells.setdefault(_label(line), {})[_label(column)] = row
