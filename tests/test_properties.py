@@ -1,0 +1,531 @@
+"""Every public operator and function against float64, on problems that Hypothesis draws.
+
+GRADOPS_PROPERTY_SCALE multiplies the most elements in a problem, and its root the number of
+examples. At 50, slices and groups grow long enough for every CUDA strategy.
+"""
+
+import math
+import os
+from functools import partial
+
+import attention_oracles
+import oracles
+import pytest
+import torch
+from attention_oracles import DOT, GAT, Graph, gradients
+from helpers import (
+    KINDS,
+    LOG_SOFTMAX,
+    SOFTMAX,
+    check_mv_grad,
+    forward_backward,
+    offset,
+    ops,
+    padded,
+    permuted,
+    randn,
+    stepped,
+)
+from hypothesis import HealthCheck, Phase, assume, given, note, seed, settings
+from hypothesis import strategies as st
+from oracles import Along, Expected, Groups, assert_close
+from patterns import (
+    COO,
+    CSC,
+    CSR,
+    SPARSE_LAYOUTS,
+    assert_same_pattern,
+    assert_shares_indices,
+    index_tensors,
+    rebuild,
+    segments,
+    stored,
+    to_sparse,
+    with_values,
+)
+from sparse_checks import grad_op
+
+import torch_gradops as tg
+from torch_gradops import functions
+
+SCALE = float(os.environ.get("GRADOPS_PROPERTY_SCALE", 1))
+MOST_ELEMENTS = int(48_000 * SCALE)
+FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+COMPLEX = (torch.complex64, torch.complex128)
+INTEGERS = (torch.int64, torch.int32)
+SETTINGS = settings(
+    max_examples=round(30 * math.sqrt(SCALE)),
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+    report_multiple_bugs=False,
+    # Shrinking a large problem takes minutes.
+    phases=[Phase.generate, Phase.shrink] if SCALE <= 1 else [Phase.generate],
+)
+
+
+class Draw:
+    """The choices of one example. Values and patterns come from torch's seeded generator."""
+
+    def __init__(self, data, device):
+        self.data, self.device = data, device
+        torch.manual_seed(self.integer("seed", 0, 2**31))
+
+    def integer(self, label, least, most):
+        return self.data.draw(st.integers(least, most), label)
+
+    def one_of(self, label, *choices):
+        return self.data.draw(st.sampled_from(choices), label)
+
+    def flag(self, label):
+        return self.one_of(label, False, True)
+
+    def dim(self, rank):
+        return self.integer("dim", -max(rank, 1), max(rank, 1) - 1)
+
+    def budget(self):
+        return MOST_ELEMENTS // self.one_of("smaller by", 1, 2, 8, 64, 512)
+
+    def extent(self, most):
+        """Powers of two and their neighbours are where strategies change."""
+        most = max(most, 1)
+        power = 2 ** self.integer("power", 0, most.bit_length() - 1)
+        beyond = self.one_of("beyond", 0, 1, -1, 8, None)
+        beyond = int(torch.randint(power, ())) if beyond is None else beyond
+        return max(1, min(most, power + beyond))
+
+    def shape(self, rank, budget=None):
+        """One extent takes much of what the others leave, so that large problems are common."""
+        left, shape = budget or self.budget(), []
+        for later in reversed(range(rank)):
+            if later:
+                shape.append(self.extent(self.one_of("at most", min(left, 9), left)))
+            else:
+                shape.append(max(1, left + 1 - self.extent(left // 2)))
+            left = max(1, left // shape[-1])
+        if shape and self.one_of("empty", *[False] * 15, True):
+            shape[0] = 0
+        return tuple(self.data.draw(st.permutations(shape), "shape"))
+
+    def arrange(self, t, broadcast=True):
+        """`t` with other strides and storage offset. Broadcasting also changes its values."""
+        how = self.one_of("memory", "plain", "offset", "permuted", "padded", "stepped", "broadcast")
+        if how == "offset":
+            return offset(t, self.integer("offset", 1, 9))
+        if how == "permuted":
+            return permuted(t, self.data.draw(st.permutations(range(t.dim())), "order"))
+        # Padding many small dims would take many times the memory.
+        if how == "padded" and math.prod(n + 3 for n in t.shape) <= 16 * MOST_ELEMENTS:
+            return padded(t)
+        if how == "broadcast" and broadcast and t.numel():
+            kept = [slice(1 if self.flag("stride 0") else None) for _ in t.shape]
+            return t[tuple(kept)].expand(t.shape)
+        return stepped(t) if how == "stepped" else t
+
+    def tensor(self, shape, dtype, mean=0.0):
+        return self.arrange(randn(shape, self.device, dtype, mean))
+
+    def grad(self, like):
+        return self.tensor(like.shape, like.dtype, mean=1.0)
+
+    def indices(self, t):
+        return self.arrange(t.to(self.device, self.one_of("indices", *INTEGERS)), broadcast=False)
+
+    def index(self, entries, lines):
+        """The line of each entry, sorted."""
+        form = self.one_of("lengths", "uniform", "equal", "powerlaw", "star", "gaps")
+        at = torch.rand(entries, dtype=torch.float64, device=self.device)
+        if form == "equal":
+            at = torch.arange(entries, dtype=torch.float64, device=self.device) / max(entries, 1)
+        elif form == "powerlaw":
+            at = at**6
+        elif form == "star":
+            at[::2] = self.one_of("hub", 0.0, 0.4, 1.0)
+        elif form == "gaps":
+            at = ((at * 5).floor() + 1) / 7
+        return (at * lines).long().clamp_max(lines - 1).sort().values
+
+    def mask(self, shape, layout):
+        """Compressed batches must have equal counts, so each is the first one, shifted."""
+        plane = shape if layout == COO else shape[-2:]
+        mask = torch.rand(plane) < self.one_of("density", 0.5, 0.9, 0.05, 1.0, 0.3, 0.0)
+        if mask.numel() and self.flag("a full line"):
+            along = self.integer("along", 0, len(plane) - 1)
+            mask[tuple(slice(None) if d == along else n // 2 for d, n in enumerate(plane))] = True
+        if plane == shape:
+            return mask
+        shifts = torch.arange(math.prod(shape[:-2]))[:, None] + torch.arange(mask.numel())
+        return mask.flatten()[shifts % max(mask.numel(), 1)].view(shape)
+
+    def sparse(self, mask, shape, layout, dtype, mean=0.0):
+        """A tensor, and where each of its stored values lies in the flattened dense one."""
+        index_dtype = self.one_of("indices", *INTEGERS)
+        places = torch.arange(math.prod(shape), device=self.device).view(shape)
+        places = to_sparse(places, mask, layout, index_dtype)
+        values = self.tensor(stored(places).shape, dtype, mean)
+        return with_values(places, values), stored(places).flatten()
+
+    def graph(self, per_entry):
+        entries = self.shape(1, max(1, self.budget() // max(per_entry, 1)))[0]
+        shape = self.extent(entries), self.extent(entries)
+        row, col = (self.index(entries, n) for n in shape)
+        col = col[torch.randperm(entries, device=self.device)]
+        source = self.one_of("source", "coo", "csr", "edge_index", "tensor")
+        if source != "csr" and self.flag("shuffled"):
+            row = row[torch.randperm(entries, device=self.device)]
+        graph = Graph(row, col, shape, self.device)
+        if source == "csr":
+            crow, _ = segments(row.bincount(minlength=shape[0]), self.device)
+            graph.pattern = tg.Pattern.from_csr(self.indices(crow), self.indices(col), shape)
+        elif source == "edge_index":
+            edges = self.indices(torch.stack([col, row]))
+            graph.pattern = tg.Pattern.from_edge_index(edges, shape[::-1])
+        elif source == "tensor":
+            coo = torch.sparse_coo_tensor(torch.stack([row, col]), torch.ones_like(row), shape)
+            graph.pattern = tg.Pattern.from_tensor(coo)
+        note(f"{entries} entries in {shape}")
+        return graph
+
+    def batch(self):
+        return self.one_of("batch", (), (), (1,), (3,), (2, 2))
+
+
+def allow_for_the_oracle(expected, dtype, entries):
+    """The oracles add a group's entries one by one, so their own error grows with its length."""
+    factor = max(1, entries / 5000) if dtype == torch.float64 else 1
+    return Expected(expected.value, expected.size, expected.terms * factor)
+
+
+def check(actual, like, oracle):
+    """The oracles can't reduce an empty tensor, so they are only called for others."""
+    assert (actual.shape, actual.dtype, actual.device) == (like.shape, like.dtype, like.device)
+    if like.numel():
+        assert_close(actual, allow_for_the_oracle(oracle(), like.dtype, max((1, *like.shape))))
+
+
+def assume_in_range(dtype, expected):
+    """A long sum of one sign overflows float16, and rightly."""
+    if dtype == torch.float16:
+        assume(all(bool((e.value.abs() < 60_000).all()) for e in expected))
+
+
+def dense_problem(draw):
+    shape = draw.shape(draw.one_of("rank", 2, 3, 2, 3, 1, 4, 5, 0))
+    x = draw.tensor(shape, draw.one_of("dtype", *FLOATS))
+    return x, draw.grad(x), draw.dim(x.dim())
+
+
+def dense_softmax(kind, draw):
+    x, grad, dim = dense_problem(draw)
+    apply = (functions.Softmax if kind is SOFTMAX else functions.LogSoftmax).apply
+    function = apply if draw.flag("class") else partial(kind.function, safe=draw.flag("safe"))
+    out, result = forward_backward(lambda t: function(t, dim), x, grad)
+    check(out, x, lambda: kind.oracle(x, Along(dim)))
+    check(result, x, lambda: kind.grad_oracle(grad, out, Along(dim)))
+
+
+def dense_softmax_grad(kind, draw):
+    x, grad, dim = dense_problem(draw)
+    stock = torch.softmax if kind is SOFTMAX else torch.log_softmax
+    out = draw.arrange(stock(x.double(), dim).to(x.dtype))
+    check(kind.grad_op(grad, out, dim), x, lambda: kind.grad_oracle(grad, out, Along(dim)))
+
+
+def norm_problem(draw):
+    x, grad, dim = dense_problem(draw)
+    # The gradient at a norm near 0 overflows float16.
+    return draw.arrange(x.where(x.abs() > 0.01, 0.5)), grad, dim, Along(dim)
+
+
+def normalize(draw):
+    x, grad, dim, rows = norm_problem(draw)
+    eps = draw.one_of("eps", 1e-12, 1e-3, 2.0**15)  # below or above every norm
+    out, result = forward_backward(lambda t: tg.normalize(t, dim=dim, eps=eps), x, grad)
+    check(out, x, lambda: oracles.normalize(x, rows, eps))
+    if eps < 1:
+        check(result, x, lambda: oracles.norm_grad(grad, x, oracles.norm(x, rows), rows))
+    else:
+        clamped = grad.double() / eps
+        check(result, x, lambda: Expected(clamped, clamped.abs(), clamped.abs()))
+
+
+def l2_normalize(draw):
+    x, grad, dim, rows = norm_problem(draw)
+    eps = draw.one_of("eps", 1e-10, 0.5)
+    function = functions.L2Normalize.apply if draw.flag("class") else tg.l2_normalize
+    out, result = forward_backward(lambda t: function(t, dim, eps), x, grad)
+    check(out, x, lambda: oracles.l2_normalize(x, rows, eps))
+    check(result, x, lambda: oracles.norm_grad(grad, x, oracles.norm(x, rows, eps), rows))
+
+
+def norm_grad(draw):
+    x, grad, dim, rows = norm_problem(draw)
+    dtype = torch.promote_types(x.dtype, torch.float32) if draw.flag("wide norm") else x.dtype
+    norm = draw.arrange(oracles.norm(x, rows, 1e-10).to(dtype), broadcast=False)
+    check(ops.norm_grad(grad, x, norm, dim), x, lambda: oracles.norm_grad(grad, x, norm, rows))
+
+
+def trunc(draw):
+    x, grad, _ = dense_problem(draw)
+    function = functions.Trunc.apply if draw.flag("class") else tg.trunc
+    out, result = forward_backward(function, x, grad)
+    torch.testing.assert_close(out, x.double().trunc().to(x.dtype), rtol=0, atol=0)
+    grad = draw.arrange(grad.to(draw.one_of("dtype", *FLOATS, *INTEGERS)))
+    for zeros, like in ((result, x), (ops.trunc_grad(grad), grad)):
+        torch.testing.assert_close(zeros, torch.zeros_like(like), rtol=0, atol=0)
+
+
+def mv_problem(draw):
+    shape, dtype = draw.shape(2), draw.one_of("dtype", *FLOATS, *COMPLEX)
+    operands = [draw.tensor(s, dtype) for s in (shape[:1], shape, shape[1:])]
+    assume_in_range(dtype, oracles.mv_grad(*operands))
+    return [t.conj() if t.is_complex() and draw.flag("conj") else t for t in operands]
+
+
+def mv_grad(draw):
+    mask = draw.one_of("mask", (True, True), (True, False), (False, True))
+    check_mv_grad(*mv_problem(draw), masks=[mask])
+
+
+def mv(draw):
+    grad, mat, vec = mv_problem(draw)
+    function = functions.Mv.apply if draw.flag("class") else tg.mv
+    out, *results = gradients(function, [mat, vec], grad)
+    # The forward is stock's, with stock's order of summation.
+    torch.testing.assert_close(out, torch.mv(mat, vec))
+    for actual, expected in zip(results, oracles.mv_grad(grad, mat, vec), strict=True):
+        assert_close(actual, expected)
+
+
+def sparse_mv(layout, draw):
+    shape, dtype = draw.shape(2), draw.one_of("dtype", *FLOATS, *COMPLEX)
+    mat, places = draw.sparse(draw.mask(shape, layout), shape, layout, dtype)
+    grad, vec = draw.tensor(shape[:1], dtype), draw.tensor(shape[1:], dtype)
+    dense = vec.new_zeros(math.prod(shape)).index_put((places,), stored(mat)).view(shape)
+    outer, column = oracles.mv_grad(grad, dense, vec)
+    _, row = oracles.mv_grad(vec, dense.mH, grad)
+    assume_in_range(dtype, [row, column])
+    out, *results = gradients(tg.mv, [mat, vec], grad)
+    assert_close(out, row)
+    for grad_mat, grad_vec in (results, ops.mv_grad(grad, mat, vec)):
+        assert_same_pattern(grad_mat, mat)
+        assert_close(stored(grad_mat), outer[torch.unravel_index(places, shape)])
+        assert_close(grad_vec, column)
+
+
+def segment_problem(draw):
+    entries, *heads = draw.shape(draw.one_of("rank", 2, 1, 3))
+    if draw.flag("entries are the longest dim"):
+        entries, *heads = sorted([entries, *heads], reverse=True)
+    groups = draw.extent(2 * entries)
+    index = draw.index(entries, groups)
+    ptr, _ = segments(index.bincount(minlength=groups), draw.device)
+    src = randn((entries, *heads), draw.device, draw.one_of("dtype", *FLOATS))
+    return src, index, draw.indices(ptr)
+
+
+def segment_softmax(kind, by, draw):
+    src, index, ptr = segment_problem(draw)
+    grouping = {"ptr": ptr}
+    if by == "index":
+        if draw.flag("shuffled"):
+            index = index[torch.randperm(len(index), device=draw.device)]
+        num_nodes = len(ptr) - 1 if draw.flag("num_nodes") else None
+        grouping = {"index": draw.indices(index), "num_nodes": num_nodes}
+    dim = draw.dim(src.dim())
+    src = draw.arrange(src.movedim(0, dim).contiguous())
+    grad = draw.grad(src)
+    function = partial(kind.segment, **grouping, dim=dim, safe=draw.flag("safe"))
+    results = forward_backward(function, src, grad)
+    src, grad, out, result = (t.movedim(dim, 0) for t in (src, grad, *results))
+    rows = Groups(index)
+    check(out, src, lambda: kind.oracle(src, rows))
+    check(result, src, lambda: kind.grad_oracle(grad, out, rows))
+
+
+def segment_softmax_grad(draw):
+    src, index, ptr = segment_problem(draw)
+    grad, rows = draw.grad(src), Groups(index)
+    out, result = forward_backward(lambda t: functions.SegmentSoftmax.apply(t, ptr), src, grad)
+    check(out, src, lambda: oracles.softmax(src, rows))
+    check(result, src, lambda: oracles.softmax_grad(grad, out, rows))
+    out = draw.arrange(out)
+    result = ops.segment_softmax_grad(grad, out, ptr)
+    check(result, src, lambda: oracles.softmax_grad(grad, out, rows))
+
+
+def sparse_problem(layout, draw):
+    indexed = draw.one_of("batch and sparse dims", 2, 2, 3, 1 if layout == COO else 4)
+    budget, dense = draw.budget(), draw.one_of("dense dims", (), (), (1,), (3,), (8,), (2, 5))
+    shape = draw.shape(indexed, max(1, budget // math.prod(dense)))
+    if layout != COO:
+        # torch has no compressed tensor without a batch.
+        shape = (*(max(n, 1) for n in shape[:-2]), *shape[-2:])
+    mask = draw.mask(shape, layout)
+    return mask, *draw.sparse(mask, (*shape, *dense), layout, draw.one_of("dtype", *FLOATS))
+
+
+def sparse_grad(draw, mask, out, places):
+    """A gradient in any form, and its values at the entries of `out`."""
+    form = draw.one_of("gradient", "shared", "equal", "strided", "other", "uncoalesced")
+    if form in ("shared", "equal"):
+        values = draw.grad(stored(out))
+        return with_values(out, values, share=form == "shared"), values.flatten()
+    if form == "strided":
+        grad = draw.grad(out)
+        return grad, grad.flatten()[places]
+    compressible = form == "other" and mask.dim() > 1 and mask.numel() > 0
+    layout = draw.one_of("layout", COO, CSR, CSC) if compressible else COO
+    other = draw.mask(tuple(mask.shape), layout)
+    grad, its_places = draw.sparse(other, out.shape, layout, out.dtype, mean=1.0)
+    dense = stored(grad).new_zeros(out.numel()).index_put((its_places,), stored(grad).flatten())
+    if form == "other":
+        return grad, dense[places]
+    # Every entry twice, which sums without rounding.
+    order = torch.randperm(2 * grad._nnz(), device=draw.device) // 2
+    twice = torch.sparse_coo_tensor(grad._indices()[:, order], stored(grad)[order], out.shape)
+    return twice, 2 * dense[places]
+
+
+def sparse_softmax(kind, layout, draw):
+    mask, x, places = sparse_problem(layout, draw)
+    dim = draw.dim(x.dim())
+    stride = max(1, math.prod(x.shape[dim:][1:]))
+    rows = Groups(places - places // stride % max(1, x.shape[dim]) * stride)
+    apply = (functions.SparseSoftmax if kind is SOFTMAX else functions.LogSoftmax).apply
+    function = apply if draw.flag("class") else partial(kind.function, safe=draw.flag("safe"))
+    out = function(x.requires_grad_(), dim)
+    assert_shares_indices(out, x)
+    values, saved = stored(x).flatten(), stored(out).flatten()
+    check(saved, values, lambda: kind.oracle(values, rows))
+    grad, grad_values = sparse_grad(draw, mask, out, places)
+    if grad.layout == layout and draw.flag("autograd"):
+        (result,) = torch.autograd.grad(out, x, grad)
+    else:
+        result = grad_op(kind, layout)(grad, out.detach(), dim)
+    assert_shares_indices(result, x)
+    check(stored(result).flatten(), values, lambda: kind.grad_oracle(grad_values, saved, rows))
+
+
+def constructors(draw):
+    mask, like, places = sparse_problem(draw.one_of("layout", COO, CSR), draw)
+    values = stored(like).requires_grad_()
+    x = rebuild(like, values)
+    assert (x.layout, x.shape) == (like.layout, like.shape)
+    assert all(map(torch.equal, index_tensors(x), index_tensors(like)))
+    read, grad = tg.values(x), draw.grad(values)
+    assert torch.equal(read, values)
+    assert torch.equal(torch.autograd.grad(read, values, grad, retain_graph=True)[0], grad)
+    grad, expected = sparse_grad(draw, mask, like, places)
+    assert torch.equal(torch.autograd.grad(x, values, grad)[0].flatten(), expected)
+
+
+def each_batch(batch, *tensors):
+    count = math.prod(batch)
+    return zip(*(t.reshape(count, *t.shape[len(batch) :]) for t in tensors), strict=True)
+
+
+def product(function, draw):
+    batch, heads, width = draw.batch(), draw.extent(9), draw.extent(300)
+    graph, dtype = draw.graph(math.prod(batch) * heads * width), draw.one_of("dtype", *FLOATS)
+    a, b = (draw.tensor((*batch, n, heads, width), dtype) for n in graph.shape)
+    w = draw.tensor((*batch, graph.nnz, heads), dtype)
+    # Each product's gradients are the other two.
+    if function is tg.sddmm:
+        dots, by_row, by_col = gradients(partial(function, graph.pattern), [a, b], w)
+    else:
+        by_row, dots, by_col = gradients(partial(function, graph.pattern), [w, b], a)
+    assert [(t.shape, t.dtype) for t in (by_row, by_col, dots)] == [
+        (t.shape, dtype) for t in (a, b, w)
+    ]
+    for a1, b1, w1, *results in each_batch(batch, a, b, w, dots, by_row, by_col):
+        expected = {
+            "dots": attention_oracles.sddmm(graph, a1, b1),
+            "rows": attention_oracles.spmm(graph, w1, b1),
+            "columns": attention_oracles.spmm(graph, w1, a1, transpose=True),
+        }
+        assume_in_range(dtype, expected.values())
+        for actual, (label, reference) in zip(results, expected.items(), strict=True):
+            assert_close(actual, allow_for_the_oracle(reference, dtype, graph.nnz), label)
+
+
+def edge_softmax(draw):
+    batch, heads = draw.batch(), draw.extent(40)
+    graph = draw.graph(math.prod(batch) * heads)
+    scores = draw.tensor((*batch, graph.nnz, heads), draw.one_of("dtype", *FLOATS))
+    grad, rows = draw.grad(scores), Groups(graph.row)
+    function = partial(tg.edge_softmax, graph.pattern, safe=draw.flag("safe"))
+    results = forward_backward(function, scores, grad)
+    scores, grad, out, result = (t.movedim(-2, 0) for t in (scores, grad, *results))
+    check(out, scores, lambda: oracles.softmax(scores, rows))
+    check(result, scores, lambda: oracles.softmax_grad(grad, out, rows))
+
+
+def attention(kind, through, draw):
+    batch, heads = draw.batch(), draw.extent(9)
+    width, value_width = (draw.extent(draw.one_of("widest", 40, 256, 300)) for _ in range(2))
+    if through == "operator":
+        width, value_width = (min(n, attention_oracles.WIDEST_FUSED) for n in (width, value_width))
+    graph = draw.graph(math.prod(batch) * heads * max(width if kind is DOT else 1, value_width))
+    dtype = draw.one_of("dtype", *FLOATS)
+    operands = kind.operands(graph, heads, width, value_width, dtype, batch)
+    operands = [draw.arrange(t) for t in operands[: 4 if draw.flag("bias") else 3]]
+    a, b, v, bias = [*operands, None][:4]
+    grad = draw.arrange(kind.upstream(graph, v))
+    options = {kind.option: draw.one_of(kind.option, 0.05, -0.1)} if draw.flag("option") else {}
+    if through == "operator":
+        out, stats = kind.op(a, b, v, bias, graph.pattern.tensors, **options)
+        grads = kind.grad_op(grad, a, b, v, bias, out, stats, graph.pattern.tensors, **options)
+        results = [out, *(t for t in grads if t is not None)]
+    else:
+        results = gradients(kind.on(graph, **options), operands, grad)
+    assert [t.shape for t in results] == [t.shape for t in (grad, *operands)]
+    if graph.nnz == 0:
+        assert not any(t.any() for t in results)
+        return
+    for grad1, *tensors in each_batch(batch, grad, *operands, *results):
+        inputs = [*tensors[: len(operands)], None][:4]
+        expected = attention_oracles.attention(kind, graph, inputs, grad1, **options)
+        assume_in_range(dtype, expected)
+        expected = [allow_for_the_oracle(e, dtype, graph.nnz) for e in expected]
+        attention_oracles.assert_attention(kind, tensors[len(operands) :], expected, inputs)
+
+
+PROPERTIES = {
+    **{kind.name: partial(dense_softmax, kind) for kind in KINDS},
+    "softmax_grad": partial(dense_softmax_grad, SOFTMAX),
+    "log_softmax_grad": partial(dense_softmax_grad, LOG_SOFTMAX),
+    **{f.__name__: f for f in (normalize, l2_normalize, norm_grad, trunc, mv, mv_grad)},
+    "mv_coo": partial(sparse_mv, COO),
+    "mv_csr": partial(sparse_mv, CSR),
+    **{
+        f"segment_{kind.name}_{by}": partial(segment_softmax, kind, by)
+        for kind in KINDS
+        for by in ("ptr", "index")
+    },
+    **{
+        f"{kind.name}_{name}": partial(sparse_softmax, kind, layout)
+        for kind in KINDS
+        for name, layout in SPARSE_LAYOUTS.items()
+    },
+    **{f.__name__: f for f in (segment_softmax_grad, constructors, edge_softmax)},
+    "sddmm": partial(product, tg.sddmm),
+    "spmm": partial(product, tg.spmm),
+    **{
+        f"{kind.name}_{through}": partial(attention, kind, through)
+        for kind in (DOT, GAT)
+        for through in ("function", "operator")
+    },
+}
+
+
+@pytest.mark.parametrize("name", PROPERTIES)
+def test_matches_float64(device, name):
+    @seed(name)  # or properties that draw alike would all get the same problems
+    @SETTINGS
+    @given(st.data())
+    def holds(data):
+        PROPERTIES[name](Draw(data, device))
+
+    holds()
