@@ -108,7 +108,7 @@ def test_huge_csr_from_learned_values(device):
     assert_values(v.grad, DX[3:] * n)
 
 
-@layouts
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr], ids=["coo", "csr"])
 def test_sparse_mv(device, dtype, layout):
     x = matrix(X, layout, device, dtype).requires_grad_()
     vec = torch.tensor([1, 2, 3, 4], device=device, dtype=dtype, requires_grad=True)

@@ -369,3 +369,12 @@ def test_cuda_asserts(cuda, name):
     result = run_python("-c", f"{CUDA_PRELUDE}{CUDA_CASES[name]}\ntorch.cuda.synchronize()")
     assert "ready" in result.stdout and result.returncode != 0, result.stderr
     assert "device-side assert" in result.stderr, result.stderr
+
+
+@pytest.mark.parametrize("which", ["crow_indices", "col_indices"])
+def test_a_malformed_block_gradient_raises_on_the_cpu(which):
+    out = tg.softmax(torch.rand(4, 6).to_sparse_csr(), 1)
+    grad = torch.rand(4, 6).to_sparse_bsr((2, 3))
+    getattr(grad, which)()[1] = 2**30
+    with pytest.raises(RuntimeError, match="indices"):
+        ops.softmax_csr_grad(grad, out)

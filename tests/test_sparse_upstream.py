@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from helpers import KINDS, LOG_SOFTMAX, SOFTMAX, stepped, transposed, upstream
+from helpers import KINDS, LOG_SOFTMAX, SOFTMAX, ops, stepped, transposed, upstream
 from patterns import (
     COO,
     CSR,
@@ -122,3 +122,14 @@ def test_gradients_made_by_stock_ops(device, layout, use):
     (result,) = torch.autograd.grad(loss, x)
     assert stored(result).shape == stored(out).shape
     problem.check_backward(kind, result, dense, out, -1)
+
+
+@pytest.mark.parametrize("columns", [64, 100, 5000])
+def test_long_rows_out_of_order(device, columns):
+    out = tg.softmax(torch.randn(3, columns, device=device).to_sparse_csr(), 1)
+    col = torch.rand(3, columns, device=device).argsort()[:, 1:]
+    values, crow = torch.randn(col.shape, device=device), torch.arange(4, device=device)
+    grad = torch.sparse_csr_tensor(crow * (columns - 1), col.flatten(), values.flatten(), out.shape)
+    dense = values.new_zeros(out.shape).scatter(1, col, values)
+    actual, expected = (ops.softmax_csr_grad(g, out).values() for g in (grad, dense))
+    assert torch.equal(actual, expected)

@@ -9,6 +9,25 @@ namespace gradops {
 struct Survey {
   uint64_t differences;  // not 0 if the two patterns differ
   uint64_t disorder;     // descents within the source's lines, modulo 2⁶⁴ until the pass ends
+  uint32_t* slots;       // of the LineTables, if there is disorder
+};
+
+// Finds an index in a long line that is out of order, where scanning for each would take quadratic
+// time. A line's open-addressed table is slots [2 * begin, 2 * end), which hold 1 + a place in it.
+struct LineTable {
+  uint32_t* slots;
+  int64_t begin, end;
+
+  GRADOPS_INLINE bool is_used() const { return end - begin > 64 && end - begin < UINT32_MAX; }
+
+  // Calls `visit(slot)` for the slots where `index` may be, until it returns true.
+  template <class Visitor>
+  GRADOPS_INLINE void probe(int64_t index, Visitor visit) const {
+    const auto size = static_cast<uint64_t>(2 * (end - begin));
+    uint64_t at = (static_cast<uint64_t>(index) * 0x9e3779b97f4a7c15U >> 20) % size;
+    for (uint64_t tries = 0; tries < size && !visit(slots[2 * begin + at]); ++tries)
+      at = at + 1 == size ? 0 : at + 1;
+  }
 };
 
 struct MatchView {
@@ -60,6 +79,10 @@ struct MatchView {
     return true;
   }
 
+  GRADOPS_INLINE LineTable table_of(int64_t line, uint32_t* slots) const {
+    return {slots, source.line_bound(line, 0), source.line_bound(line, 1)};
+  }
+
   GRADOPS_INLINE bool same_pattern(const Survey& survey) const {
     return comparable && survey.differences == 0;
   }
@@ -74,7 +97,7 @@ struct MatchView {
     if (!inside) return kMalformed;
     if (source.storage == Storage::kStrided) return key;
     if (source.storage == Storage::kCoordinates) return find_key(key);
-    return find_in_line(key, plain, survey.disorder == 0);
+    return find_in_line(key, plain, survey);
   }
 
   GRADOPS_INLINE bool has_contiguous_values() const {
@@ -104,11 +127,20 @@ struct MatchView {
 
   // torch asks for sorted lines but does not check, and some of its own products leave them
   // unsorted.
-  GRADOPS_INLINE int64_t find_in_line(int64_t line, int64_t plain, bool sorted) const {
-    int64_t found = source.line_bound(line, 0);
-    const int64_t end = source.line_bound(line, 1);
-    if (sorted) {
+  GRADOPS_INLINE int64_t find_in_line(int64_t line, int64_t plain, const Survey& survey) const {
+    const LineTable table = table_of(line, survey.slots);
+    const int64_t end = table.end;
+    int64_t found = table.begin;
+    if (survey.disorder == 0) {
       found = partition_point(found, end, [&](int64_t i) { return source.indices[i] < plain; });
+    } else if (table.is_used()) {
+      found = end;
+      // The first of any repeats, in whatever order they entered the table.
+      table.probe(plain, [&](uint32_t slot) {
+        const int64_t entry = table.begin + slot - 1;
+        if (slot != 0 && entry < found && source.indices[entry] == plain) found = entry;
+        return slot == 0;
+      });
     } else {
       while (found < end && source.indices[found] != plain) ++found;
     }

@@ -92,7 +92,25 @@ Survey survey_source(const MatchView& view) {
     }
     disorder += descents;
   });
-  return {differences, disorder};
+  return {differences, disorder, nullptr};
+}
+
+std::vector<uint32_t> line_tables(const MatchView& view) {
+  const Entries& source = view.source;
+  std::vector<uint32_t> slots(2 * source.count);
+  parallel_for(source.batches * source.lines(), 1, [&](int64_t begin, int64_t end) {
+    for (int64_t line = begin; line < end; ++line) {
+      const LineTable table = view.table_of(line, slots.data());
+      for (int64_t entry = table.begin; table.is_used() && entry < table.end; ++entry) {
+        table.probe(source.indices[entry], [&](uint32_t& slot) {
+          if (slot != 0) return false;
+          slot = static_cast<uint32_t>(entry - table.begin + 1);
+          return true;
+        });
+      }
+    }
+  });
+  return slots;
 }
 
 }  // namespace
@@ -120,7 +138,9 @@ void run(const KeyView& view, void* order) {
 }
 
 void run(const MatchView& view) {
-  const Survey survey = survey_source(view);
+  Survey survey = survey_source(view);
+  std::vector<uint32_t> slots = survey.disorder != 0 ? line_tables(view) : std::vector<uint32_t>();
+  survey.slots = slots.data();
   with_element_size(view.element_size, [&](auto element) {
     using T = decltype(element);
     const auto copy = [&](int64_t entry, int64_t found) {

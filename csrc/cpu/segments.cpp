@@ -116,6 +116,16 @@ void groups_from_keys(const KeyGroups& keys, int64_t entries, Range tile, Groups
   for (int64_t& offset : offsets) offset -= groups.first_entry;
 }
 
+void check_order(IndexArray order, int64_t entries) {
+  parallel_for(entries, 1, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      if (order[i] >= 0 && order[i] < entries) continue;
+      throw MalformedIndices("must order " + std::to_string(entries) + " entries, but has " +
+                             std::to_string(order[i]) + " at position " + std::to_string(i));
+    }
+  });
+}
+
 void run_long_group(const SegmentView& view, Range entries, const FormulaKernels& kernels) {
   SliceView slices = view.values;
   slices.length = entries.size;
@@ -133,6 +143,7 @@ void run_long_group(const SegmentView& view, Range entries, const FormulaKernels
 
 void run(const SegmentView& view) {
   const SliceView& values = view.values;
+  if (view.order.data != nullptr) check_order(view.order, values.length);
   const FormulaKernels kernels = best_kernels().for_segments(values.formula, values.input_type);
   const int64_t columns = smaller(values.inner, kMostColumns),
                 strips = ceil_div(values.inner, columns);

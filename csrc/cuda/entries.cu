@@ -1,4 +1,6 @@
 // Keys of stored entries, and one tensor's values at another's entries.
+#include <initializer_list>
+
 #include "cuda/elements.cuh"
 
 namespace gradops::cuda {
@@ -67,6 +69,7 @@ __global__ void __launch_bounds__(kThreads, 5) keys_kernel(const __grid_constant
 struct MatchPlan {
   MatchView view;
   Survey* survey;
+  uint32_t* slots;
   int block_entries;
 };
 
@@ -105,11 +108,32 @@ __global__ void __launch_bounds__(kThreads, 5)
     atomicAdd(reinterpret_cast<unsigned long long*>(&plan.survey->disorder), disorder);
 }
 
+// The host does not know whether there is disorder, so these two mostly return at once.
+template <bool kFills>
+__global__ void __launch_bounds__(kThreads)
+    line_tables_kernel(const __grid_constant__ MatchPlan plan) {
+  if (plan.survey->disorder == 0) return;
+  const Entries& source = plan.view.source;
+  for (int64_t entry = int64_t{blockIdx.x} * kThreads + threadIdx.x; entry < source.count;
+       entry += int64_t{gridDim.x} * kThreads) {
+    if constexpr (kFills) {
+      const LineTable table = plan.view.table_of(source.line_of(entry), plan.slots);
+      if (!table.is_used()) continue;
+      table.probe(source.indices[entry], [&](uint32_t& slot) {
+        return atomicCAS(&slot, 0, entry - table.begin + 1) == 0;
+      });
+    } else {
+      plan.slots[2 * entry] = plan.slots[2 * entry + 1] = 0;
+    }
+  }
+}
+
 template <class T>
 __global__ void __launch_bounds__(kThreads, 5)
     match_kernel(const __grid_constant__ MatchPlan plan) {
   const MatchView& view = plan.view;
-  const Survey survey = plan.survey != nullptr ? *plan.survey : Survey{};
+  Survey survey = plan.survey != nullptr ? *plan.survey : Survey{};
+  survey.slots = plan.slots;
   const bool same = view.same_pattern(survey);
   if (!same) check_lines(view.target);
   const int64_t first = int64_t{blockIdx.x} * plan.block_entries;
@@ -161,7 +185,7 @@ void run(const KeyView& view, Context& context) {
 }
 
 void run(const MatchView& view, Context& context) {
-  MatchPlan plan{view, nullptr,
+  MatchPlan plan{view, nullptr, nullptr,
                  static_cast<int>(smaller(ceil_div(8 * kPerBlock, view.width), kPerBlock))};
   const auto survey = [&](auto kernel, int64_t size) {
     if (plan.survey == nullptr)
@@ -170,7 +194,13 @@ void run(const MatchView& view, Context& context) {
     launch(kernel, {blocks, kThreads}, context, plan);
   };
   if (view.comparable) survey(compare_kernel, larger(view.source.count, view.order_checks()));
-  if (view.order_checks() > 0) survey(check_order_kernel, view.order_checks());
+  if (view.order_checks() > 0) {
+    survey(check_order_kernel, view.order_checks());
+    plan.slots = static_cast<uint32_t*>(context.scratch(2 * view.source.count * sizeof(uint32_t)));
+    const int64_t threads = smaller(view.source.count, 4 * kThreads * context.multiprocessors);
+    for (const auto kernel : {line_tables_kernel<false>, line_tables_kernel<true>})
+      survey(kernel, threads);
+  }
   with_element_size(view.element_size, [&](auto element) {
     launch(match_kernel<decltype(element)>,
            {blocks_for(view.target, plan.block_entries), kThreads, sizeof(BlockMemory)}, context,

@@ -135,11 +135,16 @@ class GeneralBand {
     const int count = head < heads() ? (entries_ - first + step - 1) >> (5 - plan_.lane_bits) : 0;
     T* column = static_cast<T*>(operand.data) +
                 (outer_ * operand.outer + int64_t{first_head_ + head} * operand.inner);
+    bool valid = true;
     const auto global = [&](int k) {
-      const int64_t entry = first_entry_ + (first + k * step);
-      return column + (plan_.order.data != nullptr ? plan_.order[entry] : entry) * operand.along;
+      int64_t entry = first_entry_ + (first + k * step);
+      if (plan_.order.data != nullptr) entry = plan_.order[entry];
+      const bool inside = static_cast<uint64_t>(entry) < static_cast<uint64_t>(plan_.view.length);
+      valid &= inside;
+      return column + (inside ? entry : 0) * operand.along;
     };
     visit(count, global, [&](int k) { return (first + k * step) * pitch() + head; });
+    GRADOPS_DEVICE_ASSERT(valid, "index out of range");
   }
 
   const SegmentPlan& plan_;

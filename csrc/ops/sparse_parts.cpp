@@ -8,6 +8,7 @@
 #include <ATen/ops/stack.h>
 #include <c10/util/accumulate.h>
 
+#include "ops/checks.h"
 #include "ops/engines.h"
 #include "ops/tensor_views.h"
 
@@ -81,6 +82,25 @@ Tensor read_sparse(SparseParts& source, SparseParts& target) {
   const Tensor values = source.values.flatten(0, source.batch_dims());
   describe_values(view, values, 1, values.stride(0));
   return match(view, target, values);
+}
+
+// For a tensor that goes to one of torch's conversions, which trust its indices.
+void check_indices(SparseParts parts) {
+  Checks("torch_gradops").blaming("the indices of a sparse tensor", [&] { parts.keys({}); });
+}
+
+// The CSR or CSC tensor with one entry for each block.
+SparseParts block_pattern(const Tensor& blocks) {
+  const bool by_rows = blocks.layout() == at::kSparseBsr;
+  const Tensor offsets = by_rows ? blocks.crow_indices() : blocks.ccol_indices(),
+               indices = by_rows ? blocks.col_indices() : blocks.row_indices();
+  const int64_t batch_dims = offsets.dim() - 1;
+  c10::DimVector shape(blocks.sizes().slice(0, batch_dims + 2));
+  for (const int64_t d : {batch_dims, batch_dims + 1})
+    shape[d] /= larger(blocks.values().size(d + 1), 1);
+  return SparseParts(at::_sparse_compressed_tensor_unsafe(
+      offsets, indices, indices, shape,
+      indices.options().layout(by_rows ? at::kSparseCsr : at::kSparseCsc)));
 }
 
 }  // namespace
@@ -207,11 +227,14 @@ KeyView row_major_keys(at::IntArrayRef shape, int64_t dims, int64_t without) {
 
 Tensor searchable(const Tensor& sparse) {
   const BelowAutograd below_autograd;
-  if (sparse.layout() == at::kSparseBsr || sparse.layout() == at::kSparseBsc)
+  if (sparse.layout() == at::kSparseBsr || sparse.layout() == at::kSparseBsc) {
+    check_indices(block_pattern(sparse));
     return searchable(sparse.to_sparse());
+  }
   if (!sparse.is_sparse() || sparse.is_coalesced()) return sparse;
   // torch sums duplicates in their own type.
   const SparseParts given(sparse);
+  check_indices(given);
   const SparseParts summed(
       given.with_values(given.values.to(accumulation_dtype(sparse))).coalesce());
   return summed.with_values(summed.values.to(sparse.scalar_type()));
