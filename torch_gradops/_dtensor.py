@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed import _functional_collectives as collectives
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from torch_gradops._library import ops
+from torch_gradops._library import omitted_defaults, ops
 
 Rule = Callable[..., Any]
 
@@ -48,8 +48,7 @@ def _rule(*names: str) -> Callable[[Rule], Rule]:
                 raise TypeError(f"{op.name()}: got both DTensor and plain tensor arguments")
             # Checks the whole shapes, so that every rank raises and none waits for the others.
             op(*map(_on_meta, arguments), **options)
-            defaults = [a.default_value for a in op._schema.arguments if not a.kwarg_only]
-            return rule(op, *arguments, *defaults[len(arguments) :], **options)
+            return rule(op, *arguments, *omitted_defaults(op, len(arguments)), **options)
 
         for name in names:
             _handlers[getattr(ops, name).default] = handle

@@ -46,3 +46,8 @@ def _load() -> dict[str, Any]:
 
 build = _load()
 ops = torch.ops.gradops
+
+
+def omitted_defaults(op: Any, given: int) -> list[Any]:
+    """The dispatcher leaves trailing defaults out when it calls a rule written in Python."""
+    return [a.default_value for a in op._schema.arguments[given:] if not a.kwarg_only]

@@ -1,4 +1,4 @@
-"""Batching rules for `torch.vmap`. Each moves the batch into one call of the same operator."""
+"""Batching rules for `torch.vmap`. Each moves the batch into one call, never a loop."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_gradops._library import ops
+from torch_gradops._library import omitted_defaults, ops
 from torch_gradops._sparse import NOT_BATCHABLE
 
 # For each argument, the dim that vmap maps over, or None.
@@ -27,10 +27,8 @@ def _rule(*names: str) -> Callable[[Rule], Rule]:
 
 
 def _with_defaults(op: Any, rule: Rule) -> Rule:
-    defaults = [a.default_value for a in op._schema.arguments if not a.kwarg_only]
-
     def call(info: Any, dims: Dims, *arguments: Any, **options: Any) -> tuple[Any, Any]:
-        omitted = defaults[len(arguments) :]
+        omitted = omitted_defaults(op, len(arguments))
         dims = [*dims, *[None] * len(omitted)]
         return rule(op, info.batch_size, dims, *arguments, *omitted, **options)
 
