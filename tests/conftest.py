@@ -6,12 +6,25 @@ import os
 import pytest
 import torch
 
-import torch_gradops  # noqa: F401  (registers torch.ops.gradops)
-
 pytest.register_assert_rewrite("helpers", "oracles", "patterns", "sparse_checks", "workloads")
 
+from helpers import threshold  # noqa: E402  (its assertions must be registered first)
 
-def pytest_configure():
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--threshold",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="change an entry of csrc/cuda/tuning.h for the whole run",
+    )
+
+
+def pytest_configure(config):
+    for setting in config.getoption("threshold"):
+        name, value = setting.split("=")
+        torch.ops.gradops._exchange_threshold(name, int(value))
     # Parallel workers that each start a thread per core spend their time spinning.
     if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
         torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
@@ -31,9 +44,16 @@ def cuda():
     return torch.device("cuda", torch.cuda.current_device())
 
 
+@pytest.fixture
+def cuda_without_clusters(cuda):
+    """As before Hopper: every slice that is too long for one block takes two passes."""
+    with threshold("most_cluster_blocks", 1):
+        yield cuda
+
+
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
-    return request.getfixturevalue("cuda") if request.param == "cuda" else torch.device("cpu")
+    return torch.device("cpu") if request.param == "cpu" else request.getfixturevalue(request.param)
 
 
 @pytest.fixture(params=["float16", "bfloat16", "float32", "float64"])

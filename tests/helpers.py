@@ -48,6 +48,9 @@ LOG_SOFTMAX = Kind(
 )
 KINDS = (SOFTMAX, LOG_SOFTMAX)
 kinds = pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
+with_and_without_clusters = pytest.mark.parametrize(
+    "device", ["cpu", "cuda", "cuda_without_clusters"], indirect=True
+)
 
 
 def randn(shape, device, dtype=torch.float32, mean=0.0):

@@ -16,10 +16,15 @@ class Along:
     dim: int
 
     def sum(self, t):
-        return t.sum(self.dim, keepdim=True)
+        return self._reduce(torch.sum, t)
 
     def max(self, t):
-        return t.amax(self.dim, keepdim=True)
+        return self._reduce(torch.amax, t)
+
+    def _reduce(self, function, t):
+        # Across memory, PyTorch's reductions keep initcheck busy for minutes with false reports.
+        along_memory = t.transpose(self.dim, -1).contiguous()
+        return function(along_memory, -1, keepdim=True).transpose(self.dim, -1)
 
 
 class Groups:

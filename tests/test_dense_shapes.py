@@ -66,14 +66,9 @@ def test_short_runs_between_which_another_dim_lies(device, dtype):
     check_dense(randn((700, 9, 5), device, dtype, mean=0.5)[:, :, :3], 0)
 
 
-def test_long_slices_without_clusters(cuda, dtype):
-    """The path of GPUs before Hopper."""
-    usual = ops._exchange_threshold("most_cluster_blocks", 1)
-    try:
-        for shape in [(5, 70_001), (2, 4096, 72), (2, 4097, 67)]:
-            check_shape(shape, 1, cuda, dtype)
-    finally:
-        ops._exchange_threshold("most_cluster_blocks", usual)
+def test_long_slices_without_clusters(cuda_without_clusters, dtype):
+    for shape in [(5, 70_001), (2, 4096, 72), (2, 4097, 67)]:
+        check_shape(shape, 1, cuda_without_clusters, dtype)
 
 
 def test_wide_inner_extents(device, dtype):

@@ -4,7 +4,7 @@ import oracles
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import forward_backward, ops, randn, upstream
+from helpers import forward_backward, ops, randn, upstream, with_and_without_clusters
 from oracles import Along, assert_close
 
 import torch_gradops as tg
@@ -41,6 +41,7 @@ def test_norm_in_the_input_dtype(device, dtype):
         assert_close(result, oracles.norm_grad(grad, x, norm, ROWS))
 
 
+@with_and_without_clusters
 def test_below_eps_the_gradient_is_grad_over_eps(device, dtype):
     eps = 2**-4
     for shape in SHAPES:
@@ -57,6 +58,7 @@ def test_below_eps_the_gradient_is_grad_over_eps(device, dtype):
 
 @pytest.mark.parametrize("function", [tg.normalize, tg.l2_normalize])
 @pytest.mark.parametrize("sign", [1, -1], ids=["huge", "tiny"])
+@with_and_without_clusters
 def test_squares_outside_the_range_of_the_dtype(device, dtype, function, sign):
     scale = 2.0 ** (sign * {torch.float16: 9, torch.float64: 700}.get(dtype, 90))
     for shape in SHAPES + ([(3, 2**20 + 1)] if device.type == "cuda" else []):

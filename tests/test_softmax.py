@@ -4,7 +4,16 @@ import math
 
 import pytest
 import torch
-from helpers import SOFTMAX, check_dense, forward_backward, kinds, ops, randn, upstream
+from helpers import (
+    SOFTMAX,
+    check_dense,
+    forward_backward,
+    kinds,
+    ops,
+    randn,
+    upstream,
+    with_and_without_clusters,
+)
 from oracles import Along, assert_close
 
 import torch_gradops as tg
@@ -34,6 +43,7 @@ def test_the_operator_defaults_to_the_last_dim(device, kind):
 
 
 @kinds
+@with_and_without_clusters
 def test_scores_far_from_zero(device, kind):
     for shape in shapes(device):
         x = randn(shape, device)
@@ -46,6 +56,7 @@ def test_scores_far_from_zero(device, kind):
 
 @kinds
 @pytest.mark.parametrize("safe", [False, True], ids=["plain", "safe"])
+@with_and_without_clusters
 def test_masked_scores(device, dtype, kind, safe):
     for shape in shapes(device):
         x = randn(shape, device, dtype)
@@ -64,6 +75,7 @@ def test_masked_scores(device, dtype, kind, safe):
 
 
 @kinds
+@with_and_without_clusters
 def test_safe_does_not_hide_nan(device, kind):
     for shape in shapes(device):
         x = torch.full(shape, -math.inf, device=device)
@@ -72,6 +84,7 @@ def test_safe_does_not_hide_nan(device, kind):
 
 
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
+@with_and_without_clusters
 def test_non_finite_values_stay_in_their_slice(device, poison):
     for shape in shapes(device):
         x = randn(shape, device, mean=0.5)
