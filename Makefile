@@ -40,6 +40,8 @@ sanitize-cpu:
 # NCCL probes for kernels with calls that fail. Ours raise if they fail.
 memcheck: CHECK := --kernel-name kns=gradops --padding 512 --report-api-errors no
 racecheck: CHECK := --kernel-name kns=gradops
+# Its time grows with the square of a cluster's threads, to three seconds for one launch.
+racecheck: THRESHOLDS := --threshold most_cluster_blocks=4 --threshold row_round_threads=256
 # It must follow PyTorch's kernels too, to know what they wrote.
 initcheck: CHECK := --suppressions tools/initcheck_suppressions.xml
 # Compiled autograd clones an empty tensor for each gradient that it accumulates.
@@ -50,7 +52,7 @@ memcheck racecheck initcheck: build
 	@$(BOOTSTRAP) test
 	PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync $(ENV) compute-sanitizer --tool $@ $(CHECK) \
 	  --error-exitcode 1 --show-backtrace device --max-connections 64 \
-	  $(BIN)/python -m pytest -k "cuda and not ($(UNSANITIZED_TESTS))" $(ARGS)
+	  $(BIN)/python -m pytest -k "cuda and not ($(UNSANITIZED_TESTS))" $(THRESHOLDS) $(ARGS)
 
 mutate:
 	@$(BOOTSTRAP) test
