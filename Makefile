@@ -10,7 +10,8 @@ ENV := PATH="$(CURDIR)/$(BIN):$$PATH" PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYT
 RUN := $(ENV) $(BIN)/python
 # Left out: tests that measure memory or time, that trip an assertion, or that take gigabytes, and
 # those of CUDA graphs, whose allocations the sanitizer loses track of.
-UNSANITIZED_TESTS := memory or impossible or ten_times or assert or cuda_large or graph_capture
+UNSANITIZED_TESTS := memory or impossible or ten_times or assert or cuda_large \
+  or graph_capture or replays
 CXX_SOURCES = $(shell find csrc -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: build demo test test-install sanitize-cpu memcheck racecheck initcheck mutate bench lint format clean

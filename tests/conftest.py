@@ -30,6 +30,12 @@ def pytest_configure(config):
         torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
 
 
+def pytest_itemcollected(item):
+    # The sanitizers select with `-k cuda`, which does not look at fixtures.
+    if "cuda" in item.fixturenames:
+        item.extra_keyword_matches.add("cuda")
+
+
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
