@@ -49,9 +49,11 @@ initcheck: CHECK := --suppressions tools/initcheck_suppressions.xml
 initcheck: UNSANITIZED_TESTS += or compiled_autograd
 
 # This allocator gives every tensor bounds of its own, and is quicker than no caching at all.
+ALLOCATOR := cudaMallocAsync
+# Host backtraces leak Python frames. The autograd nodes that those keep alive break graph capture.
 memcheck racecheck initcheck: build
 	@$(BOOTSTRAP) test
-	PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync $(ENV) compute-sanitizer --tool $@ $(CHECK) \
+	PYTORCH_CUDA_ALLOC_CONF=backend:$(ALLOCATOR) $(ENV) compute-sanitizer --tool $@ $(CHECK) \
 	  --error-exitcode 1 --show-backtrace device --max-connections 64 \
 	  $(BIN)/python -m pytest -k "cuda and not ($(UNSANITIZED_TESTS))" $(THRESHOLDS) $(ARGS)
 
