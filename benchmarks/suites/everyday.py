@@ -7,13 +7,14 @@ from functools import partial
 
 import torch
 
-from benchmarks.harness.case import Case, Problem, Settings, Target, dtype_name
+from benchmarks.harness.case import Baseline, Case, Problem, Settings, Target, dtype_name
 from benchmarks.inputs.patterns import generated_pattern
 from benchmarks.problems import rerouted, sparse
 
 ENTRIES = (10**4, 10**5, 10**6)
 REROUTED_ELEMENTS = (10, 10**3, 10**5, 10**6)
 MOST_TIME_OVER_ADD = 1.5
+MOST_SORTED_TIME_OVER_PTR = 1.25
 
 
 def _source(settings: Settings, pattern: str, entries: int) -> sparse.PatternSource:
@@ -46,17 +47,24 @@ def _ptr_cases(settings: Settings) -> Iterator[Case]:
 
 
 def _index_cases(settings: Settings) -> Iterator[Case]:
-    for order, count, entries, heads in itertools.product(
-        ("sorted", "shuffled"), ("counted", "uncounted"), ENTRIES, (1, 2, 8)
-    ):
+    for entries, heads in itertools.product(ENTRIES, (1, 2, 8)):
         source = _source(settings, "deg32", entries)
-        build = partial(sparse.forward_backward, settings, source, heads, torch.float32)
-        yield Case(
-            f"everyday/index/{order}/{count}/{entries}/h{heads}/float32",
-            partial(build, index_order=order, counted=count == "counted", wall_clock=True),
-            Target(peer_ratios={"pyg": 1.5 if settings.suite == "cpu" else 1.1}),
-            ("pyg_index",),
+        build = partial(
+            sparse.forward_backward, settings, source, heads, torch.float32, wall_clock=True
         )
+        tail = f"{entries}/h{heads}/float32"
+        by_ptr = Baseline(f"everyday/ptr/{tail}", MOST_SORTED_TIME_OVER_PTR)
+        yield Case(by_ptr.case, build, Target(), ())
+        for order, count in itertools.product(("sorted", "shuffled"), ("counted", "uncounted")):
+            yield Case(
+                f"everyday/index/{order}/{count}/{tail}",
+                partial(build, index_order=order, counted=count == "counted"),
+                Target(
+                    peer_ratios={"pyg": 1.5 if settings.suite == "cpu" else 1.1},
+                    baseline=by_ptr if order == "sorted" else None,
+                ),
+                ("pyg_index",),
+            )
 
 
 def _rerouted_cases(settings: Settings) -> Iterator[Case]:

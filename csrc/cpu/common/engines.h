@@ -22,9 +22,6 @@ class MalformedIndices : public std::runtime_error {
 [[noreturn]] void report_index(const std::string& found, const std::string& extents, int64_t entry);
 [[noreturn]] void report_unsorted(int64_t entry);
 
-// The `lines + 1` offsets of entries whose lines are `sorted`, which it checks.
-void write_offsets(const int64_t* sorted, int64_t entries, int64_t lines, int64_t* offsets);
-
 void run(const SliceView& view);
 void run(const SegmentView& view);
 void run(const MatrixVectorView& view);

@@ -1,7 +1,6 @@
 // Keys of stored entries, their order, and one tensor's values at another's entries.
 #include <algorithm>
 #include <atomic>
-#include <numeric>
 #include <string>
 #include <vector>
 
@@ -137,29 +136,6 @@ void report_index(const std::string& found, const std::string& extents, int64_t 
 void report_unsorted(int64_t entry) {
   throw MalformedIndices("must be in range and, if marked coalesced, sorted, but entry " +
                          std::to_string(entry) + " is not");
-}
-
-void write_offsets(const int64_t* sorted, int64_t entries, int64_t lines, int64_t* offsets) {
-  const auto is_valid = [=](int64_t entry) {
-    return sorted[entry] >= larger(entry > 0 ? sorted[entry - 1] : 0, 0) && sorted[entry] < lines;
-  };
-  parallel_for(entries, 1, [=](int64_t begin, int64_t end) {
-    for (int64_t entry = begin; entry < end; ++entry) {
-      if (!is_valid(entry)) report_unsorted(entry);
-    }
-  });
-  // A branch at the end of each line would mostly be mispredicted. So every entry writes its line's
-  // end, the last one wins, and an empty line then takes the end of the one before.
-  offsets[0] = 0;
-  parallel_for(lines, 1 + entries / larger(lines, 1), [=](int64_t first, int64_t last) {
-    const int64_t* begin = std::lower_bound(sorted, sorted + entries, first);
-    const int64_t* end = std::lower_bound(begin, sorted + entries, last);
-    int64_t* ends = offsets + 1;
-    std::fill(ends + first, ends + last, begin - sorted);
-    for (const int64_t* entry = begin; entry < end; ++entry) ends[*entry] = entry - sorted + 1;
-    std::partial_sum(ends + first, ends + last, ends + first,
-                     [](int64_t before, int64_t own) { return std::max(before, own); });
-  });
 }
 
 void run(const KeyView& view) {

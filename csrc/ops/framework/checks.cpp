@@ -34,8 +34,13 @@ void Checks::rank(Argument argument, int64_t expected) const {
 }
 
 void Checks::shape(Argument argument, c10::SymIntArrayRef expected) const {
-  TORCH_CHECK(argument.tensor.sym_sizes() == expected, op, ": ", argument.name, " has shape ",
-              argument.tensor.sym_sizes(), ", but must have shape ", expected);
+  const c10::SymIntArrayRef sizes = argument.tensor.sym_sizes();
+  // Where a size depends on data, a trace puts the comparison off until run time.
+  const auto same = [](const c10::SymInt& size, const c10::SymInt& other) {
+    return size.sym_eq(other).expect_true(__FILE__, __LINE__);
+  };
+  TORCH_CHECK(std::equal(sizes.begin(), sizes.end(), expected.begin(), expected.end(), same), op,
+              ": ", argument.name, " has shape ", sizes, ", but must have shape ", expected);
 }
 
 void Checks::same_dtype(Argument argument, Argument model) const {

@@ -110,6 +110,15 @@ const Derivative kGroupedGradDerivative = LogSumExpDerivatives<Groups>::of_gradi
     "GradopsSegmentLogsumexpGradBackward", positions(0, 1));
 // NOLINTEND(bugprone-throwing-static-initialization)
 
+// The shape of the result depends on it, so this waits for the device. A trace needs the number
+// that was read to be that size itself.
+c10::SymInt count_groups(const Checks& check, const Tensor& index) {
+  if (TORCH_GUARD_OR_FALSE(index.sym_numel().sym_eq(0))) return 0;
+  c10::SymInt groups = index.max().to(at::kLong).clamp_min(0).add(1).item().toSymInt();
+  TORCH_SYM_CHECK(groups.sym_gt(0), check.op, ": index is too large");
+  return groups;
+}
+
 Tensor segment_logsumexp(const Tensor& src, const OptionalTensor& index, const OptionalTensor& ptr,
                          std::optional<c10::SymInt> num_nodes, int64_t dim) {
   const Checks check("segment_logsumexp");
@@ -122,10 +131,10 @@ Tensor segment_logsumexp(const Tensor& src, const OptionalTensor& index, const O
         "ptr", [&] { return std::get<0>(kGroupedLogSumExp(src, *ptr, std::nullopt, dim)); });
   }
   check_index(check, index, num_nodes, values, dim);
-  // The shape of the result depends on it, so this waits for the device.
-  if (!num_nodes)
-    num_nodes = index->sym_numel() == 0 ? 0 : index->max().clamp_min(0).item().toSymInt() + 1;
+  if (!num_nodes) num_nodes = count_groups(check, *index);
   return check.blaming("index", [&] {
+    if (const auto found = ptr_if_sorted(*index, *num_nodes, true))
+      return std::get<0>(kGroupedLogSumExp(src, *found, std::nullopt, dim));
     const auto [keys, order] = sort_index(*index, num_nodes);
     return std::get<0>(
         kGroupedLogSumExp(src, offsets_of_sorted(keys.squeeze(0), *num_nodes), order, dim));

@@ -25,7 +25,7 @@ inline void check_index(const Checks& check, const std::optional<Tensor>& index,
   TORCH_CHECK_VALUE(index, check.op, ": one of index and ptr is needed, but both are None");
   check.index_vector({"index", *index}, values);
   check.shape({"index", *index}, values.tensor.sym_sizes().slice(dim, 1));
-  TORCH_CHECK_VALUE(!num_nodes || *num_nodes >= 0, check.op,
+  TORCH_CHECK_VALUE(!num_nodes || num_nodes->sym_ge(0).expect_true(__FILE__, __LINE__), check.op,
                     ": num_nodes must not be negative, but is ", *num_nodes);
 }
 

@@ -77,13 +77,12 @@ Tensor run_segments(Formula formula, const FormulaOptions& options, const Tensor
     return run_as_given(formula, options, a, b, groups, key_extents, order, dim);
   c10::SymInt bound = key_extents->front();
   if (a.is_cpu()) {
-    constexpr int64_t kFreeGroups = 1 << 8, kGroupsPerEntry = 4;
     const Tensor index = groups.contiguous();
     const auto survey = cpu::survey_index(index_array(index), index.numel(), bound.expect_int());
     bound = survey.groups;
     if (survey.sorted)
       return run_as_given(formula, options, a, b, index.unsqueeze(0), key_extents, {}, dim);
-    if (may_suit_cpu_table(a, dim) && bound <= kGroupsPerEntry * index.numel() + kFreeGroups) {
+    if (may_suit_cpu_table(a, dim) && are_few_groups(survey.groups, index.numel())) {
       return run_as_given(formula, options, a.contiguous(), b.defined() ? b.contiguous() : b, index,
                           c10::SymIntArrayRef(bound), {}, dim);
     }
@@ -183,6 +182,8 @@ Tensor segment_softmax(const Tensor& src, const OptionalTensor& index, const Opt
   if (num_nodes && suits_table(src, dim, *num_nodes))
     return of_unsorted(*index, *num_nodes, dim, {log, safe}).softmax(src);
   return check.blaming("index", [&] {
+    if (const auto found = ptr_if_sorted(*index, num_nodes.value_or(kNarrowBound), false))
+      return Segments{*found, {}, {}, dim, {log, safe}}.softmax(src);
     if (may_suit_cpu_table(src, dim)) {
       // The caller may overwrite the index before the backward pass.
       const Tensor kept = c10::GradMode::is_enabled() ? index->clone() : *index;

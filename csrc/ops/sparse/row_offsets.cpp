@@ -2,9 +2,10 @@
 
 #include <ATen/ops/empty.h>
 
-#include "cpu/common/engines.h"
+#include "cpu/index/offsets.h"
 #include "ops/framework/checks.h"
 #include "ops/framework/operators.h"
+#include "ops/framework/tensor_views.h"
 #include "ops/segment/sort.h"
 
 namespace gradops {
@@ -20,7 +21,8 @@ Tensor row_offsets_kernel(const Tensor& indices, int64_t rows) {
   // On the CPU a search for each row takes several times as long as the product that follows.
   const Tensor sorted = row.contiguous();
   Tensor offsets = at::empty({rows + 1}, sorted.options());
-  cpu::write_offsets(sorted.const_data_ptr<int64_t>(), sorted.numel(), rows,
+  cpu::check_sorted(sorted.const_data_ptr<int64_t>(), sorted.numel(), rows);
+  cpu::write_offsets(index_array(sorted), sorted.numel(), rows,
                      offsets.mutable_data_ptr<int64_t>());
   return offsets;
 }
