@@ -57,6 +57,22 @@ def cuda_without_clusters(cuda):
         yield cuda
 
 
+@pytest.fixture
+def as_if_large():
+    """Small groups of entries take the CUDA kernels that are meant for millions."""
+    with (
+        threshold("solo_most_waves", 0),
+        threshold("grid_sort_most_blocks", 0),
+        threshold("table_least_entries", 0),
+    ):
+        yield
+
+
+@pytest.fixture
+def cuda_as_if_large(cuda, as_if_large):
+    return cuda
+
+
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
     return torch.device("cpu") if request.param == "cpu" else request.getfixturevalue(request.param)

@@ -163,7 +163,7 @@ GROUPINGS = {
     "index": lambda x, index: tg.segment_softmax(x, index),
     "num_nodes": lambda x, index: tg.segment_softmax(x, index, num_nodes=5),
     "last_dim": lambda x, index: tg.segment_softmax(x.T, index, num_nodes=5, dim=1).T,
-    # What `num_nodes` leads to on CUDA, where float32 is summed in a table instead of being sorted.
+    # What `num_nodes` leads to on CUDA, where many entries are summed in a table, not sorted.
     "table": lambda x, index: ops._grouped_softmax(x, index, [5], None, 0, False, False),
 }
 

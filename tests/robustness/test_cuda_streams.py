@@ -2,9 +2,13 @@
 
 import pytest
 import torch
-from workloads import ASYNCHRONOUS, assert_same_bits
+from workloads import ASYNCHRONOUS, GROUPED, assert_same_bits
 
-workloads = pytest.mark.parametrize("name", ASYNCHRONOUS)
+workloads = pytest.mark.parametrize(
+    ("name", "device"),
+    [*((name, "cuda") for name in ASYNCHRONOUS), *((name, "cuda_as_if_large") for name in GROUPED)],
+    indirect=["device"],
+)
 
 
 def redraw(workload):
@@ -14,8 +18,8 @@ def redraw(workload):
 
 @workloads
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
-def test_no_host_wait(cuda, name):
-    run = ASYNCHRONOUS[name](cuda).run
+def test_no_host_wait(device, name):
+    run = ASYNCHRONOUS[name](device).run
     expected = run()
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -26,8 +30,8 @@ def test_no_host_wait(cuda, name):
 
 
 @workloads
-def test_graph_capture(cuda, name):
-    workload = ASYNCHRONOUS[name](cuda)
+def test_graph_capture(device, name):
+    workload = ASYNCHRONOUS[name](device)
     workload.run()  # loads the kernels before capture
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     torch.cuda.synchronize()
@@ -46,9 +50,9 @@ def test_graph_capture(cuda, name):
 
 
 @workloads
-def test_side_streams(cuda, name):
+def test_side_streams(device, name):
     """Two at once, which also catches scratch memory shared between calls."""
-    pair = [ASYNCHRONOUS[name](cuda) for _ in range(2)]
+    pair = [ASYNCHRONOUS[name](device) for _ in range(2)]
     pair[0].run()  # loading a kernel would wait for the device
     torch.cuda.synchronize()
     results = []

@@ -190,7 +190,7 @@ def runs_out_of_memory(run, spare):
 
 
 @pytest.mark.parametrize("name", ["spmm", "attention", "table"])
-def test_a_call_works_after_scratch_memory_ran_out(cuda, name):
+def test_a_call_works_after_scratch_memory_ran_out(cuda, as_if_large, name):
     """The results are under 1 MiB, and the scratch memory is over 16 MiB."""
     graph = Graph(*torch.randint(16, (2, 2**20)), (16, 16), cuda)
     q, k, v, weights = DOT.operands(graph, 4, 8, 256)

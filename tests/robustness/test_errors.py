@@ -207,17 +207,31 @@ def test_column_out_of_range_on_cpu(column):
     [
         "torch.ops.gradops.segment_softmax_grad(src, src, ints(0, 4, 2, 6))",
         "torch_gradops.segment_softmax(src, ptr=ints(0, 3, 2**30))",
+        "torch_gradops.segment_softmax(src, ptr=ints(1, 3, 6))",
+        "torch_gradops.segment_softmax(src, ptr=ints(0, 2**32 + 3, 6))",
+        "torch_gradops.segment_softmax(src, ptr=ints(*[0] * 999, 2, *[0] * 999, 6))",
         "torch_gradops.segment_softmax(src, ints(0, 1, 9, 1, 0, 2), num_nodes=3)",
-        "torch_gradops.segment_softmax(src.double(), ints(0, 1, 9, 1, 0, 2), num_nodes=3)",
+        "set_to('solo_most_waves', 0); torch_gradops.segment_softmax(src, ptr=ints(0, 4, 2, 6))",
+        "set_to('table_least_entries', 0); "
+        "torch_gradops.segment_softmax(src, ints(0, 1, 9, 1, 0, 2), num_nodes=3)",
     ],
-    ids=["decreasing_ptr", "ptr_past_the_end", "index_past_the_table", "index_past_the_sort"],
+    ids=[
+        "decreasing_ptr",
+        "ptr_past_the_end",
+        "ptr_not_from_zero",
+        "ptr_beyond_32_bits",
+        "ptr_that_a_search_passes_by",
+        "index_past_the_sort",
+        "decreasing_ptr_as_if_large",
+        "index_past_the_table",
+    ],
 )
 def test_cuda_asserts_on_malformed_input(cuda, call):
     # The assertion leaves the CUDA context unusable, so it needs a process of its own.
     script = f"""
 import torch, torch_gradops
 ints = lambda *values: torch.tensor(values).cuda()
-src = torch.rand(6).cuda()
+src, set_to = torch.rand(6).cuda(), torch.ops.gradops._exchange_threshold
 {call}
 torch.cuda.synchronize()
 """

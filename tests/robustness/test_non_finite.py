@@ -9,7 +9,16 @@ import torch.nn.functional as F
 import workloads
 from attention_oracles import DOT, attentions, gradients, lines, sides
 from calls import l2_normalize
-from helpers import LOG_SOFTMAX, kinds, ops, randn, transposed, unchanged, upstream
+from helpers import (
+    LOG_SOFTMAX,
+    kinds,
+    ops,
+    randn,
+    transposed,
+    unchanged,
+    upstream,
+    with_every_segment_kernel,
+)
 from oracles import Groups
 from patterns import COO, CSC, CSR, random_mask, segments, stored, to_sparse, with_values
 from sparse_checks import grad_op
@@ -190,6 +199,7 @@ def check_groups(kind, lengths, heads, by, device, dtype, thorough=True):
 
 @kinds
 @pytest.mark.parametrize("name", SEGMENT)
+@with_every_segment_kernel
 def test_segment_strategies(device, kind, name):
     lengths, heads = SEGMENT[name].args
     by = "bounded_index" if SEGMENT[name].keywords else "ptr"
@@ -199,6 +209,7 @@ def test_segment_strategies(device, kind, name):
 @kinds
 @dtypes
 @pytest.mark.parametrize("by", ["ptr", "index", "bounded_index"])
+@with_every_segment_kernel
 def test_groups_that_share_a_vector(device, dtype, kind, by):
     for heads in (1, 3, 8):
         check_groups(kind, LENGTHS * 2, heads, by, device, dtype)
@@ -211,6 +222,7 @@ def test_groups_that_share_a_vector(device, dtype, kind, by):
     + [(layout, (4, 9, 20), (3,)) for layout in (COO, CSR, CSC)],
     ids=str,
 )
+@with_every_segment_kernel
 def test_sparse_softmax(device, kind, layout, shape, dense):
     mask, shape = random_mask(shape), (*shape, *dense)
     pattern = to_sparse(torch.arange(math.prod(shape), device=device).view(shape), mask, layout)
@@ -319,6 +331,7 @@ def test_sddmm_and_spmm(device, dtype, side, width):
 
 @sides
 @dtypes
+@with_every_segment_kernel
 def test_edge_softmax(device, dtype, side):
     graph = graph_of(side, device)
     scores = randn((BATCHES, graph.nnz, HEADS), device, dtype)

@@ -389,3 +389,8 @@ def test_matches_float64(device, name):
         PROPERTIES[name](Draw(data, device))
 
     holds()
+
+
+@pytest.mark.parametrize("name", [n for n in PROPERTIES if "seg" in n or n[-3:] in SPARSE_LAYOUTS])
+def test_the_kernels_for_many_entries_match_float64(cuda_as_if_large, name):
+    test_matches_float64(cuda_as_if_large, name)

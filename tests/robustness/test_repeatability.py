@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+from helpers import with_every_segment_kernel
 from workloads import WORKLOADS, assert_same_bits
 
 import torch_gradops as tg
 
 
+@with_every_segment_kernel
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_from_run_to_run(device, name):
     run = WORKLOADS[name](device).run

@@ -32,7 +32,7 @@ def test_one_large_score_in_a_group_that_fills_much_memory(cuda, log_entries, nu
     assert first == pytest.approx(right, rel=1e-5)
 
 
-def test_memory_follows_the_entries_and_not_num_nodes(cuda):
+def test_memory_follows_the_entries_and_not_num_nodes(cuda, as_if_large):
     scores = torch.zeros(10, device=cuda, requires_grad=True)
     index = torch.arange(10, device=cuda) // 2 << 20
 

@@ -6,7 +6,17 @@ import math
 import oracles
 import pytest
 import torch
-from helpers import LAYOUTS, SOFTMAX, check_segments, forward_backward, kinds, ops, randn, upstream
+from helpers import (
+    LAYOUTS,
+    SOFTMAX,
+    check_segments,
+    forward_backward,
+    kinds,
+    ops,
+    randn,
+    upstream,
+    with_every_segment_kernel,
+)
 from oracles import Groups, assert_close
 from patterns import index_dtypes, segments, uniform_lengths
 
@@ -16,6 +26,7 @@ LENGTHS = [0, 3, 1, 0, 0, 40, 2, 17, 5, 0]
 
 
 @index_dtypes
+@with_every_segment_kernel
 def test_ptr_and_index(device, dtype, index_dtype):
     ptr, index = segments(LENGTHS, device, index_dtype)
     shuffled = index[torch.randperm(len(index), device=device)]
@@ -28,6 +39,7 @@ def test_ptr_and_index(device, dtype, index_dtype):
 
 
 @index_dtypes
+@with_every_segment_kernel
 def test_operator(device, dtype, index_dtype):
     ptr, index = segments(uniform_lengths(1500, 4), device, index_dtype)
     for heads in [(), (8,), (3, 2)]:
@@ -38,6 +50,7 @@ def test_operator(device, dtype, index_dtype):
         assert_close(result, oracles.softmax_grad(grad, out, Groups(index)))
 
 
+@with_every_segment_kernel
 def test_ptr_wins_over_index(device):
     ptr, index = segments(LENGTHS, device)
     src = randn((len(index),), device)
@@ -47,6 +60,7 @@ def test_ptr_wins_over_index(device):
 
 @kinds
 @pytest.mark.parametrize("dim", [0, 1, 2, -1, -2])
+@with_every_segment_kernel
 def test_any_dim(device, kind, dim):
     ptr, index = segments(LENGTHS, device)
     shuffled = index[torch.randperm(len(index), device=device)]
@@ -64,6 +78,7 @@ def test_any_dim(device, kind, dim):
 
 
 @pytest.mark.parametrize("heads", [(), (8,), (2, 3)], ids=str)
+@with_every_segment_kernel
 def test_strided_operands(device, heads):
     ptr, index = segments(uniform_lengths(1200, 4), device)
     rows = Groups(index)
@@ -99,6 +114,7 @@ def mixed_rows(device):
 @kinds
 @pytest.mark.parametrize("safe", [False, True], ids=["plain", "safe"])
 @pytest.mark.parametrize("by", ["ptr", "index"])
+@with_every_segment_kernel
 def test_masked_scores(device, kind, safe, by):
     ptr, index = mixed_rows(device)
     src = randn((len(index), 5), device)
@@ -120,6 +136,7 @@ def test_masked_scores(device, kind, safe, by):
 
 
 @kinds
+@with_every_segment_kernel
 def test_neighbouring_rows_of_very_different_size(device, kind):
     """Catches a shared maximum, and a sum taken as the difference of two running totals."""
     ptr, index = mixed_rows(device)
@@ -134,6 +151,7 @@ def test_neighbouring_rows_of_very_different_size(device, kind):
 @kinds
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
 @pytest.mark.parametrize("heads", [1, 5])
+@with_every_segment_kernel
 def test_non_finite_values_stay_in_their_row(device, kind, poison, heads):
     ptr, index = mixed_rows(device)
     src, rows = randn((len(index), heads), device), Groups(index)

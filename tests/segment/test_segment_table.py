@@ -12,6 +12,8 @@ import torch_gradops as tg
 
 LENGTHS = [3, 2, 5, 0, 9000, 4, 1, 30, 70_000, 6, 2000, 2]
 
+pytestmark = pytest.mark.usefixtures("as_if_large")
+
 
 def shuffled(lengths, device):
     index = segments(lengths, device)[1]

@@ -1,29 +1,18 @@
 """Rows placed against the edges of the segment engine's tiles."""
 
-import contextlib
 import itertools
 
 import pytest
 import torch
-from helpers import check_segments, offset, ops, randn, threshold, unchanged
+from helpers import check_segments, offset, randn, threshold, traced, unchanged
 from patterns import powerlaw_lengths, segments, star_lengths, uniform_lengths
 
 import torch_gradops as tg
 
 WIDEST_CPU_VECTOR = 16
 
+pytestmark = pytest.mark.usefixtures("as_if_large")
 all_heads = pytest.mark.parametrize("heads", [1, 2, 3, 5, 8, 9, 32, 33, 64, 70])
-
-
-@contextlib.contextmanager
-def traced():
-    """Afterwards holds the last run's facts, which csrc/core/slice/trace.h lists."""
-    facts = {}
-    ops._trace_segments(True)
-    try:
-        yield facts
-    finally:
-        facts.update(ops._trace_segments(False))
 
 
 def geometry(heads, device, dtype=torch.float32):

@@ -59,6 +59,9 @@ kinds = pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
 with_and_without_clusters = pytest.mark.parametrize(
     "device", ["cpu", "cuda", "cuda_without_clusters"], indirect=True
 )
+with_every_segment_kernel = pytest.mark.parametrize(
+    "device", ["cpu", "cuda", "cuda_as_if_large"], indirect=True
+)
 
 
 def randn(shape, device, dtype=torch.float32, mean=0.0):
@@ -86,6 +89,17 @@ def threshold(name, value):
         yield
     finally:
         ops._exchange_threshold(name, usual)
+
+
+@contextlib.contextmanager
+def traced():
+    """Afterwards holds the last run's facts, which csrc/core/slice/trace.h lists."""
+    facts = {}
+    ops._trace_segments(True)
+    try:
+        yield facts
+    finally:
+        facts.update(ops._trace_segments(False))
 
 
 def unchanged(t):

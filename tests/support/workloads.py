@@ -141,6 +141,8 @@ ASYNCHRONOUS = {
     "spmm": partial(pattern_step, tg.spmm, 2, 16),
     "spmm_narrow": partial(pattern_step, tg.spmm, 1, 1),
 }
+# Those whose CUDA kernels change with the number of entries.
+GROUPED = [name for name, made in ASYNCHRONOUS.items() if made.func in (segment, sparse)]
 WORKLOADS = {
     **ASYNCHRONOUS,
     "coo_columns": partial(sparse, COO, (300, 200), 0),

@@ -40,7 +40,7 @@ BATCHES = (
 # Seconds on one core. They order the work, longest first, and give the estimate.
 BATCH_SECONDS = 24
 SIMD_SECONDS = {"cpu/common/simd_kernels.cpp": 52, "cpu/pattern/simd_patterns.cpp": 16}
-KERNEL_SECONDS = {"attention_*float*": 36, "slices_*": 35, "segments_*": 13, "*": 5}
+KERNEL_SECONDS = {"attention_*float*": 36, "slices_*": 35, "solo.cu": 30, "segments_*": 13, "*": 5}
 OTHER_SECONDS = 2
 
 

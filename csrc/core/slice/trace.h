@@ -15,7 +15,8 @@ namespace gradops {
 //   band_entries, chunk_entries   entries for each warp, and for each thread
 //   aligned, one_head             which variant of the kernel ran
 //   gave_up                       tiles that stopped waiting for others, and were visited again
-// A run in a table records only `table`.
+// A run in a table records only `table`. Solo tiles record `solo`, `aligned`, and the entries of a
+// tile, a band and a chunk.
 struct SegmentTrace {
   bool on = false;  // CUDA calls then wait for the device; not safe with concurrent calls
   std::map<std::string, int64_t> facts;

@@ -77,6 +77,21 @@ bool launch_in_clusters(void (*kernel)(Plan), Grid grid, int cluster_blocks, Con
   return true;
 }
 
+// For a kernel with barriers across its grid. False, with nothing queued, if the device can't run
+// all its blocks at once.
+template <class Plan>
+bool launch_all_at_once(void (*kernel)(Plan), Grid grid, Context& context, Plan plan) {
+  const auto* function = reinterpret_cast<const void*>(kernel);
+  void* arguments[] = {&plan};
+  allow_shared_memory(function, grid, context);
+  const cudaError_t status =
+      cudaLaunchCooperativeKernel(function, dim3(grid.blocks), dim3(grid.threads), arguments,
+                                  grid.shared_bytes, context.stream);
+  if (status != cudaErrorCooperativeLaunchTooLarge) check(status);
+  if (status != cudaSuccess) cudaGetLastError();
+  return status == cudaSuccess;
+}
+
 template <class Plan>
 void launch(void (*kernel)(Plan), Grid grid, Context& context, Plan plan) {
   const auto* function = reinterpret_cast<const void*>(kernel);
@@ -137,6 +152,14 @@ __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
 #else
   asm volatile("" ::: "memory");
+#endif
+}
+
+// Of whole packs of 16 bytes. Does nothing before Hopper.
+__device__ __forceinline__ void prefetch_to_l2([[maybe_unused]] const void* global,
+                                               [[maybe_unused]] unsigned bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
 #endif
 }
 

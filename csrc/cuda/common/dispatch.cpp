@@ -17,6 +17,7 @@ template <class T>
 void run_product(const DropoutFactorsView& view, Context& context);
 void run_in_table(const SegmentView& view, Context& context);
 void run_by_groups(const SegmentView& view, Context& context);
+bool try_solo_tiles(const SegmentView& view, Context& context);
 
 void run(const SliceView& view, Context& context) {
   const bool widens = size_of(view.input_type) < size_of(view.result_type);
@@ -27,6 +28,7 @@ void run(const SliceView& view, Context& context) {
 void run(const SegmentView& view, Context& context) {
   if (traits_of(view.values.formula).is_one_way()) return run_by_groups(view, context);
   if (view.by_index.index.data != nullptr) return run_in_table(view, context);
+  if (try_solo_tiles(view, context)) return;
   with_dtype(view.values.input_type,
              [&](auto element) { run_segments<decltype(element)>(view, context); });
 }

@@ -1,4 +1,4 @@
-// Brings equal keys together with CUB's radix sort, on no more bits than the keys have.
+// Brings equal keys together. Many take CUB's radix sort, on no more bits than they have.
 #include <cub/device/device_radix_sort.cuh>
 
 #include "cuda/common/device.cuh"
@@ -27,6 +27,12 @@ template <class Index>
 void sort_entries(KeyView view, Index* order, Context& context) {
   const int64_t count = view.entries.count;
   auto* sorted = static_cast<Index*>(view.keys);
+  if constexpr (sizeof(Index) == 4) {
+    if (fits_grid_sort(count, context)) {
+      run(view, context);
+      if (try_grid_sort({sorted, order}, count, context)) return;
+    }
+  }
   auto* keys = static_cast<Index*>(context.scratch(count * sizeof(Index)));
   auto* entries = static_cast<Index*>(context.scratch(count * sizeof(Index)));
   view.keys = keys;

@@ -1,5 +1,6 @@
 #include "cuda/common/device.cuh"
 #include "cuda/segment/boundaries.h"
+#include "cuda/segment/key_starts.cuh"
 
 namespace gradops::cuda {
 namespace {
@@ -157,33 +158,12 @@ __device__ __forceinline__ void find_crossing(const KeyPlan& plan, int tile) {
 // Without kAtEdge, all the block's entries exist and none is the first.
 template <class Index, bool kAtEdge>
 __device__ __forceinline__ void mark_keys(const KeyPlan& plan, int64_t first) {
-  const KeyGroups& groups = plan.groups;
   const int64_t entries = plan.boundaries.entries;
-  unsigned starts = 0;
-  bool valid = true;
-  for (int d = 0; d < groups.dims; ++d) {
-    const Index* keys = static_cast<const Index*>(groups.keys.data) + d * groups.dim_stride;
-    const auto at = [&](int64_t entry) {
-      return keys[kAtEdge ? larger(smaller(entry, entries - 1), 0) : entry];
-    };
-    Index key[kKeysPerThread], previous[kKeysPerThread];
-#pragma unroll
-    for (int k = 0; k < kKeysPerThread; ++k) {
-      key[k] = at(first + k * kThreads);
-      previous[k] = at(first + k * kThreads - 1);
-    }
-    const uint64_t extent = groups.extent[d];
-    unsigned rises = 0, falls = 0;
-#pragma unroll
-    for (int k = 0; k < kKeysPerThread; ++k) {
-      valid &= static_cast<uint64_t>(key[k]) < extent;
-      if (previous[k] < key[k]) rises |= 1U << k;
-      if (previous[k] > key[k]) falls |= 1U << k;
-    }
-    valid &= (falls & ~starts) == 0;
-    starts |= rises;
-  }
-  GRADOPS_DEVICE_ASSERT(valid, "indices must be in range and, if marked coalesced, sorted");
+  const unsigned starts =
+      starts_among_keys<Index, kKeysPerThread>(plan.groups, [&](int k, int back) {
+        const int64_t entry = first + k * kThreads - back;
+        return kAtEdge ? larger(smaller(entry, entries - 1), 0) : entry;
+      });
   uint32_t* words = plan.boundaries.starts + (first >> 5);
 #pragma unroll
   for (int k = 0; k < kKeysPerThread; ++k) {

@@ -142,8 +142,8 @@ GroupPlan plan_groups(const SegmentView& view) {
   if (values.length > plan.stretch_entries)
     plan.stretches = ceil_div(values.length, plan.stretch_entries);
   plan.warps = plan.stretches + ceil_div(plan.groups, 1 << (warp_bits - plan.team_bits));
-  plan.flat = plan.sheets == 1 &&
-              is_flat(view, values.a, values.result.data != nullptr ? values.result : values.a);
+  plan.flat = plan.sheets == 1 && view.order.data == nullptr &&
+              is_flat(values, values.a, values.result.data != nullptr ? values.result : values.a);
   static_assert(kMostLaneEntries <= kWindowElements);
   constexpr int64_t kMostMeanByLane = 8, kMostByLane = int64_t{1} << 30;
   plan.by_lane = plan.flat && plan.problems == 1 && mean <= kMostMeanByLane &&

@@ -31,6 +31,7 @@ class AlignedBand {
                        : band == plan.full_bands ? plan.last_band_elements
                                                  : 0;
     left_ = length - lane_index() * N;
+    prefetches_ = lane_index() == 0 && band < plan.prefetching_bands;
   }
 
   __device__ __forceinline__ int pitch() const { return Shape::kOneHead ? 1 : plan_.sheet_heads; }
@@ -41,6 +42,8 @@ class AlignedBand {
     T* shared = buffer + lane_index() * N;
     for_each_pack([&](int at) { copy_async<N * sizeof(T)>(shared + at, global + at); },
                   [&](int at) { shared[at] = global[at]; });
+    if (prefetches_)
+      prefetch_to_l2(global + plan_.prefetch_distance, plan_.band_elements * sizeof(T));
   }
 
   __device__ __forceinline__ void unstage(const T* buffer) const {
@@ -67,6 +70,7 @@ class AlignedBand {
   const SegmentPlan& plan_;
   uint64_t first_;  // this lane's first element
   int left_;        // from there to the band's end
+  bool prefetches_;
 };
 
 // Any strides, any phase, any number of problems, and entries in a given order.
@@ -84,6 +88,7 @@ class GeneralBand {
     outer_ = plan.sheets == 1 ? item.problem : item.problem / plan.sheets;
     first_head_ = (item.problem - outer_ * plan.sheets) * plan.sheet_heads;
     phase = plan.result_flat ? phase_of<N>(run_of(plan.view.result)) : 0;
+    in_place_ = plan.order.data == nullptr || (plan.result_flat && order_moves_nothing());
   }
 
   __device__ __forceinline__ int pitch() const { return plan_.sheet_heads; }
@@ -93,7 +98,7 @@ class GeneralBand {
 
   __device__ __forceinline__ void stage(const Operand& operand, T* buffer) const {
     T* shared = buffer + phase;
-    if (&operand == &plan_.view.a ? plan_.a_flat : plan_.b_flat) {
+    if (in_place_ && (&operand == &plan_.view.a ? plan_.a_flat : plan_.b_flat)) {
       const T* global = run_of(operand);
       for_each_in_run<N, kWarp>(
           lane_index(), phase, run_length(),
@@ -108,7 +113,7 @@ class GeneralBand {
 
   __device__ __forceinline__ void unstage(const T* buffer) const {
     const T* shared = buffer + phase;
-    if (plan_.result_flat) {
+    if (in_place_ && plan_.result_flat) {
       unstage_run<N, kWarp>(lane_index(), run_length(), run_of(plan_.view.result), shared);
     } else {
       with_scattered(plan_.view.result, [&](int count, auto global, auto offset) {
@@ -122,6 +127,16 @@ class GeneralBand {
  private:
   __device__ __forceinline__ T* run_of(const Operand& operand) const {
     return static_cast<T*>(operand.data) + (outer_ * operand.outer + first_entry_ * pitch());
+  }
+
+  // As when the order comes from an index that was sorted already.
+  __device__ __forceinline__ bool order_moves_nothing() const {
+    bool moves = false;
+    copy_in_batches<4>(
+        (entries_ - lane_index() + kWarp - 1) >> 5,
+        [&](int k) { return plan_.order[first_entry_ + (k * kWarp + lane_index())]; },
+        [&](int k, int64_t to) { moves |= to != first_entry_ + (k * kWarp + lane_index()); });
+    return !__any_sync(kFullWarp, moves);
   }
 
   __device__ __forceinline__ int run_length() const { return max(entries_, 0) * pitch(); }
@@ -151,6 +166,7 @@ class GeneralBand {
   int64_t first_entry_;
   int entries_;
   unsigned outer_, first_head_;
+  bool in_place_;
 };
 
 template <class Shape>

@@ -9,7 +9,7 @@ namespace gradops::cuda {
 namespace {
 
 bool is_flat(const SegmentView& view, const Operand& operand) {
-  return cuda::is_flat(view, operand, view.values.result);
+  return cuda::is_flat(view.values, operand, view.values.result);
 }
 
 // One allocation, so that one memset clears it.
@@ -34,18 +34,17 @@ void allocate(SegmentPlan& plan, int64_t slot_bytes, Context& context) {
 
 }  // namespace
 
-bool is_flat(const SegmentView& segments, const Operand& operand, const Operand& model) {
-  const SliceView& view = segments.values;
+bool is_flat(const SliceView& view, const Operand& operand, const Operand& model) {
   const auto phase = [](const Operand& of) { return reinterpret_cast<uintptr_t>(of.data) % 16; };
-  return segments.order.data == nullptr && operand.along == view.inner &&
-         (view.inner == 1 || operand.inner == 1) && phase(operand) == phase(model) &&
+  return operand.along == view.inner && (view.inner == 1 || operand.inner == 1) &&
+         phase(operand) == phase(model) &&
          (view.outer == 1 || (operand.outer - model.outer) * size_of(view.input_type) % 16 == 0);
 }
 
 BandKind band_kind(const SegmentView& view) {
   const SliceView& values = view.values;
   const int64_t bytes = values.inner * size_of(values.input_type), words = bytes / 4;
-  const bool contiguous = values.outer == 1 &&
+  const bool contiguous = values.outer == 1 && view.order.data == nullptr &&
                           reinterpret_cast<uintptr_t>(values.result.data) % 16 == 0 &&
                           is_flat(view, values.result) && is_flat(view, values.a) &&
                           (values.b.data == nullptr || is_flat(view, values.b));
@@ -68,6 +67,11 @@ SegmentPlan prepare_segments(const SegmentView& view, int chunk_entries, int chu
   plan.band_entries = kWarp / plan.lanes * chunk_entries;
   plan.band_elements = plan.band_entries * plan.sheet_heads;
   plan.full_bands = values.length / plan.band_entries;
+  if (tuning.segment_prefetch_tiles > 0) {
+    const int64_t bands = tuning.segment_prefetch_tiles * context.multiprocessors * kSegmentWarps;
+    plan.prefetching_bands = larger(plan.full_bands - bands, 0);
+    plan.prefetch_distance = bands * plan.band_elements;
+  }
   plan.last_band_elements = values.length % plan.band_entries * plan.sheet_heads;
   plan.result_flat = plan.sheets == 1 && is_flat(view, values.result);
   plan.a_flat = plan.result_flat && is_flat(view, values.a);

@@ -6,6 +6,7 @@
 
 #include "core/slice/registry.h"
 #include "cuda/segment/segment_exchange.cuh"
+#include "cuda/segment/segment_scan.cuh"
 
 namespace gradops::cuda {
 
@@ -45,7 +46,6 @@ class SegmentTile {
     band_.stage(plan_.view.a, inputs_.of[0]);
     if constexpr (F::kInputs == 2) band_.stage(plan_.view.b, inputs_.of[1]);
     wait_for_previous_kernel();
-    const int lane = lane_index();
     const uint32_t* words = plan_.boundaries.starts + (first_entry() >> 5);
     const TileSpan entering = plan_.boundaries.crossings[item_.tile],
                    leaving = plan_.boundaries.crossings[item_.tile + 1];
@@ -60,22 +60,15 @@ class SegmentTile {
         band_.phase + chunk_entry() * band_.pitch() + min(head, band_.heads() - Shape::kHeads);
     Chunk<F, Shape> chunk(inputs_.of[0] + offset, inputs_.of[F::kInputs - 1] + offset,
                           band_.pitch(), starts);
-    State leading, trailing;
-    chunk.reduce(leading, trailing);
-    if ((starts & 1) != 0) leading = State::empty();
-
-    const unsigned start_lanes = __ballot_sync(kFullWarp, starts != 0);
-    State closed = scan_band(leading, trailing, start_lanes);
+    const int warp = warp_index();
+    const auto scan = BandScan<State>::of(chunk, starts, lanes());
+    scan.summarize(summary_.leading[warp], summary_.trailing[warp], summary_.has_start[warp]);
     __syncthreads();
     State before, after;
     if (!find_edge_totals(entering, leaving, before, after)) return;
 
-    if (is_first_start(start_lanes)) closed = before;
-    const unsigned later = start_lanes & (~1U << (lane | (lanes() - 1)));
-    State last = closed.shuffled(
-        [&](auto x) { return __shfl_sync(kFullWarp, x, __ffs(later) - 1 + column()); });
-    if (later == 0) last = after;
-    if (head < band_.heads()) chunk.map(closed, last, plan_.view.options);
+    const auto [first, last] = scan.totals(before, after);
+    if (head < band_.heads()) chunk.map(first, last, plan_.view.options);
     __syncwarp();
     band_.unstage(inputs_.of[0]);
   }
@@ -90,38 +83,6 @@ class SegmentTile {
     const unsigned band = item_.tile * kSegmentWarps + warp_index();
     return uint64_t{band} * static_cast<unsigned>(plan_.band_entries) +
            static_cast<unsigned>(chunk_entry());
-  }
-  __device__ __forceinline__ bool is_first_start(unsigned start_lanes) const {
-    return __ffs(start_lanes) - 1 == lane_index() - column();
-  }
-
-  // Writes the band's summary. Returns the band's part of the group that ends at the chunk's first
-  // start, or of the one that runs through the chunk.
-  __device__ __forceinline__ State scan_band(State leading, State open,
-                                             unsigned start_lanes) const {
-    const int lane = lane_index(), chunk_lane = lane - column();
-    // How far back the group that is open at the chunk's end reaches, in lanes.
-    const int reach =
-        chunk_lane - (max(31 - __clz(start_lanes & (kFullWarp >> (31 - lane))), 0) & -lanes());
-    const auto from_below = [&](int distance) {
-      return open.shuffled([=](auto x) { return __shfl_up_sync(kFullWarp, x, distance); });
-    };
-#pragma unroll
-    for (int distance = 1; distance < kWarp; distance *= 2) {
-      if (distance < lanes()) continue;
-      const State below = from_below(distance);
-      if (distance <= reach) open.merge(below);
-    }
-    const State before = from_below(lanes() & (kWarp - 1));
-    if (chunk_lane > 0) leading.merge(before);
-
-    const int warp = warp_index();
-    const bool is_last = chunk_lane + lanes() == kWarp;
-    if (is_last) summary_.trailing[warp][column()] = open;
-    if (start_lanes == 0 ? is_last : is_first_start(start_lanes))
-      summary_.leading[warp][column()] = leading;
-    if (lane == 0) summary_.has_start[warp] = start_lanes != 0;
-    return leading;
   }
 
   // The tile's part of the group that is open where band `edge` begins.
@@ -229,6 +190,7 @@ void run_segment_shape(const SegmentView& view, Context& context) {
   launch(segments_kernel<F, Shape>, grid, context, plan);
   if (plan.boundaries.tiles > 1) {
     plan.revisiting = true;
+    plan.prefetching_bands = 0;
     grid.blocks =
         smaller(grid.blocks, std::min(kSegmentBlocks<F, Shape>, 6) * context.multiprocessors);
     launch(segments_kernel<F, Shape>, grid, context, plan);

@@ -28,7 +28,12 @@ bool suits_table(const Tensor& values, int64_t dim, const c10::SymInt& groups) {
   constexpr int64_t kFreeCells = 1 << 15, kCellsPerElement = 4;
   if (!values.is_cuda() || values.scalar_type() == at::kDouble) return false;
   const c10::SymInt heads = heads_of(values, dim);
-  return TORCH_GUARD_OR_FALSE(heads.sym_le(cuda::tuning.table_most_heads)) &&
+  // Fewer entries are sorted in one launch, which does next to nothing if they are in order. A
+  // guard on their number would split an exported range, so `run_segments` decides for a symbolic
+  // one.
+  return !TORCH_STATICALLY_KNOWN_TRUE(
+             values.sym_size(dim).sym_le(cuda::tuning.table_least_entries)) &&
+         TORCH_GUARD_OR_FALSE(heads.sym_le(cuda::tuning.table_most_heads)) &&
          TORCH_GUARD_OR_FALSE((groups * heads).sym_le(cuda::tuning.table_most_cells)) &&
          TORCH_GUARD_OR_FALSE(
              (groups * heads).sym_le(values.sym_numel() * kCellsPerElement + kFreeCells)) &&
@@ -113,8 +118,8 @@ Segments of_unsorted(const Tensor& keys, const c10::SymInt& bound, int64_t dim, 
   return {keys, std::vector{bound}, {}, dim, kind};
 }
 
-Segments of_sorted(const Sorted& sorted, int64_t dim, SoftmaxKind kind) {
-  return {std::get<0>(sorted), std::vector{c10::SymInt(INT64_MAX)}, std::get<1>(sorted), dim, kind};
+Segments of_sorted(const Sorted& sorted, const c10::SymInt& bound, int64_t dim, SoftmaxKind kind) {
+  return {std::get<0>(sorted), std::vector{bound}, std::get<1>(sorted), dim, kind};
 }
 
 const Operator<decltype(softmax_kernel)> kSoftmax("gradops::_grouped_softmax");
@@ -189,7 +194,8 @@ Tensor segment_softmax(const Tensor& src, const OptionalTensor& index, const Opt
       const Tensor kept = c10::GradMode::is_enabled() ? index->clone() : *index;
       return of_unsorted(kept, num_nodes.value_or(kNarrowBound), dim, {log, safe}).softmax(src);
     }
-    return of_sorted(sort_index(*index, num_nodes), dim, {log, safe}).softmax(src);
+    return of_sorted(sort_index(*index, num_nodes), num_nodes.value_or(INT64_MAX), dim, {log, safe})
+        .softmax(src);
   });
 }
 
@@ -210,7 +216,7 @@ Extents extents_of(const Segments& segments) {
 
 Segments Segments::with_equal_keys(KeyView view, const Tensor& values, SoftmaxKind kind) {
   if (!suits_table(values, 0, view.bound))
-    return of_sorted(sort_keys(view, values.device()), 0, kind);
+    return of_sorted(sort_keys(view, values.device()), view.bound, 0, kind);
   const Tensor keys = at::empty({view.entries.count}, values.options().dtype(at::kInt));
   view.keys = keys.data_ptr();
   if (view.entries.count > 0) run_on(keys.device(), view);
