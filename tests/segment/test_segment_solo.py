@@ -17,7 +17,12 @@ from helpers import (
     upstream,
 )
 from oracles import Groups, assert_close, softmax
-from patterns import index_dtypes, powerlaw_lengths, segments, star_lengths, uniform_lengths
+from patterns import (
+    DISTRIBUTIONS,
+    index_dtypes,
+    segments,
+    uniform_lengths,
+)
 
 import torch_gradops as tg
 
@@ -87,20 +92,12 @@ def test_runs_of_empty_groups(cuda, heads, index_dtype, block_threads):
     check(sparse, heads, cuda, index_dtype=index_dtype)
 
 
-DISTRIBUTIONS = {
-    "deg1": lambda entries: uniform_lengths(entries, 1),
-    "deg32": lambda entries: uniform_lengths(entries // 32, 32),
-    "deg512": lambda entries: uniform_lengths(entries // 512, 512),
-    "powerlaw": lambda entries: powerlaw_lengths(entries // 24, entries // 8),
-    "star": lambda entries: star_lengths(entries // 8),
-}
-
-
 @pytest.mark.parametrize("name", DISTRIBUTIONS)
 @pytest.mark.parametrize(("heads", "dtype"), [(1, torch.float32), (8, torch.bfloat16)], ids=str)
 def test_degree_distributions(cuda, name, heads, dtype):
     multiprocessors = torch.cuda.get_device_properties(cuda).multi_processor_count
-    check(DISTRIBUTIONS[name](6000 * multiprocessors // heads), heads, cuda, dtype)
+    lengths, most = DISTRIBUTIONS[name](7000 * multiprocessors // heads), 8000 * multiprocessors
+    check(lengths[lengths.cumsum(0) * heads <= most], heads, cuda, dtype)
 
 
 @kinds

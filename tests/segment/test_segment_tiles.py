@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 from helpers import check_segments, offset, randn, threshold, traced, unchanged
-from patterns import powerlaw_lengths, segments, star_lengths, uniform_lengths
+from patterns import DISTRIBUTIONS, segments, uniform_lengths
 
 import torch_gradops as tg
 
@@ -140,15 +140,6 @@ def test_tiles_that_give_up_waiting_give_the_same_bits(cuda, heads):
 def test_every_short_length_and_head_count(device, dtype):
     for heads in [*range(1, 19), 31, 64, 65]:
         check(torch.randperm(36), heads, device, dtype, f"heads={heads}")
-
-
-DISTRIBUTIONS = {
-    "deg4": lambda entries: uniform_lengths(entries // 4, 4),
-    "deg32": lambda entries: uniform_lengths(entries // 32, 32),
-    "deg512": lambda entries: uniform_lengths(entries // 512, 512),
-    "powerlaw": lambda entries: powerlaw_lengths(entries // 16, entries // 2),
-    "star": lambda entries: star_lengths(entries // 8),
-}
 
 
 @pytest.mark.parametrize("name", DISTRIBUTIONS)

@@ -36,6 +36,16 @@ def star_lengths(rows):
     return lengths
 
 
+# From about how many entries to row lengths.
+DISTRIBUTIONS = {
+    "deg4": lambda entries: uniform_lengths(entries // 4, 4),
+    "deg32": lambda entries: uniform_lengths(entries // 32, 32),
+    "deg512": lambda entries: uniform_lengths(entries // 512, 512),
+    "powerlaw": lambda entries: powerlaw_lengths(entries // 16, entries // 2),
+    "star": lambda entries: star_lengths(entries // 8),
+}
+
+
 def random_mask(shape):
     """About half full, with an empty row and column, and the same count in every matrix."""
     if len(shape) == 1:
