@@ -96,7 +96,8 @@ def test_runs_of_empty_groups(cuda, heads, index_dtype, block_threads):
 @pytest.mark.parametrize(("heads", "dtype"), [(1, torch.float32), (8, torch.bfloat16)], ids=str)
 def test_degree_distributions(cuda, name, heads, dtype):
     multiprocessors = torch.cuda.get_device_properties(cuda).multi_processor_count
-    lengths, most = DISTRIBUTIONS[name](7000 * multiprocessors // heads), 8000 * multiprocessors
+    most = min(8000 * multiprocessors, 2**20)
+    lengths = DISTRIBUTIONS[name](most // heads)
     check(lengths[lengths.cumsum(0) * heads <= most], heads, cuda, dtype)
 
 
