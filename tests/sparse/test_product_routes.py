@@ -182,7 +182,7 @@ torch.cuda.synchronize()
         ("int32", "pattern.tensors[1][3] = 2**30; spmm()"),
     ],
 )
-def test_malformed_indices_never_reach_cusparse(cuda, index, damage):
+def test_cuda_asserts_before_malformed_indices_reach_cusparse(cuda, index, damage):
     # The assertion leaves the CUDA context unusable, so it needs a process of its own.
     result = run_python("-c", MALFORMED.format(index=index, damage=damage))
     assert "ready 2002" in result.stdout and result.returncode != 0, result.stderr
