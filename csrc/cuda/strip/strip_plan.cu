@@ -116,8 +116,11 @@ StripPlan empty_strip_plan(const Lines& lines) {
 }
 
 void run(const StripPlanView& view, Context& context) {
-  check(cudaMemsetAsync(view.plan.cells(), 0, sizeof(uint64_t), context.stream));
-  launch(strip_plan_kernel, {view.plan.strips, kThreads}, context, view);
+  const StripPlan& plan = view.plan;
+  // The padding after the count too, because the host copies both.
+  const size_t front = reinterpret_cast<char*>(plan.partners()) - plan.memory;
+  check(cudaMemsetAsync(plan.memory, 0, front, context.stream));
+  launch(strip_plan_kernel, {plan.strips, kThreads}, context, view);
 }
 
 }  // namespace gradops::cuda
