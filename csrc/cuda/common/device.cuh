@@ -155,14 +155,6 @@ __device__ __forceinline__ void wait_for_copies() {
 #endif
 }
 
-// Of whole packs of 16 bytes. Does nothing before Hopper.
-__device__ __forceinline__ void prefetch_to_l2([[maybe_unused]] const void* global,
-                                               [[maybe_unused]] unsigned bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
-#endif
-}
-
 // Clusters came with Hopper. No plan has one where the code is built for anything older.
 __device__ __forceinline__ void cluster_arrive() {
 #if __CUDA_ARCH__ >= 900

@@ -14,7 +14,6 @@ constexpr int kWarp = 32;
   X(row_round_threads, 1024)      /* the largest block that works on part of a row */              \
   /* Segments. */                                                                                  \
   X(most_polls, 4096)             /* before a tile gives up waiting for others */                  \
-  X(segment_prefetch_tiles, 0)    /* how far ahead, in tiles for each multiprocessor */            \
   X(solo_most_waves, 1)           /* of blocks; a larger input takes the tiles that cooperate */   \
   X(solo_least_threads, 256)      /* for a block, which has more where one wave needs that */      \
   X(grid_sort_most_blocks, 1024)  /* if the card runs as many at once; more take CUB's sort */     \

@@ -31,7 +31,6 @@ class AlignedBand {
                        : band == plan.full_bands ? plan.last_band_elements
                                                  : 0;
     left_ = length - lane_index() * N;
-    prefetches_ = lane_index() == 0 && band < plan.prefetching_bands;
   }
 
   __device__ __forceinline__ int pitch() const { return Shape::kOneHead ? 1 : plan_.sheet_heads; }
@@ -42,8 +41,6 @@ class AlignedBand {
     T* shared = buffer + lane_index() * N;
     for_each_pack([&](int at) { copy_async<N * sizeof(T)>(shared + at, global + at); },
                   [&](int at) { shared[at] = global[at]; });
-    if (prefetches_)
-      prefetch_to_l2(global + plan_.prefetch_distance, plan_.band_elements * sizeof(T));
   }
 
   __device__ __forceinline__ void unstage(const T* buffer) const {
@@ -70,7 +67,6 @@ class AlignedBand {
   const SegmentPlan& plan_;
   uint64_t first_;  // this lane's first element
   int left_;        // from there to the band's end
-  bool prefetches_;
 };
 
 // Any strides, any phase, any number of problems, and entries in a given order.

@@ -67,11 +67,6 @@ SegmentPlan prepare_segments(const SegmentView& view, int chunk_entries, int chu
   plan.band_entries = kWarp / plan.lanes * chunk_entries;
   plan.band_elements = plan.band_entries * plan.sheet_heads;
   plan.full_bands = values.length / plan.band_entries;
-  if (tuning.segment_prefetch_tiles > 0) {
-    const int64_t bands = tuning.segment_prefetch_tiles * context.multiprocessors * kSegmentWarps;
-    plan.prefetching_bands = larger(plan.full_bands - bands, 0);
-    plan.prefetch_distance = bands * plan.band_elements;
-  }
   plan.last_band_elements = values.length % plan.band_entries * plan.sheet_heads;
   plan.result_flat = plan.sheets == 1 && is_flat(view, values.result);
   plan.a_flat = plan.result_flat && is_flat(view, values.a);

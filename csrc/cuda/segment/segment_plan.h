@@ -53,8 +53,6 @@ struct SegmentPlan {
   int lanes = 0, lane_bits = 0;  // threads for one entry, a power of two
   int band_entries = 0, band_elements = 0, last_band_elements = 0;
   unsigned full_bands = 0;
-  // A block has no load in flight while it scans, so an aligned band also asks L2 for a later one.
-  unsigned prefetching_bands = 0, prefetch_distance = 0;
   // The operand's bands are contiguous runs with the result's phase, unless `order` moves them.
   bool a_flat = false, b_flat = false, result_flat = false;
   bool revisiting = false;  // the second launch

@@ -190,7 +190,6 @@ void run_segment_shape(const SegmentView& view, Context& context) {
   launch(segments_kernel<F, Shape>, grid, context, plan);
   if (plan.boundaries.tiles > 1) {
     plan.revisiting = true;
-    plan.prefetching_bands = 0;
     grid.blocks =
         smaller(grid.blocks, std::min(kSegmentBlocks<F, Shape>, 6) * context.multiprocessors);
     launch(segments_kernel<F, Shape>, grid, context, plan);
