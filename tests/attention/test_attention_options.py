@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from attention_options import FORMS, check, forms, leaves_of, main_forms, run
+from attention_options import FORMS, check, check_with_dropout, forms, leaves_of, main_forms, run
 from attention_oracles import Graph, hubs, lines, mixed, sides, tiny, with_lengths, without_entries
 from helpers import LAYOUTS, offset, randn, threshold
 
@@ -185,16 +185,10 @@ def test_nothing_to_attend_to(device, form, width):
 @main_forms
 @pytest.mark.parametrize("width", [3, 8, 12, 257])
 def test_dropout_spares_the_returned_weights(device, form, width):
-    graph, p = hubs(device), 0.4
+    graph = hubs(device)
     given = form.operands(graph, 4, width)
-    torch.manual_seed(5)
-    seed = torch.randint(1 << 62, (), device=device)
-    keep = torch.ops.gradops._dropout_factors(
-        seed, graph.pattern.tensors, graph.shape[1], 4, p, torch.float64
-    )
     for create_graph in (False, True):
-        torch.manual_seed(5)
-        check(form, graph, given, keep=keep, dropout_p=p, create_graph=create_graph)
+        check_with_dropout(form, graph, given, create_graph=create_graph)
 
 
 @main_forms

@@ -4,7 +4,7 @@ import gc
 
 import pytest
 import torch
-from attention_options import FORMS, Form, check, run
+from attention_options import FORMS, Form, check, check_with_dropout, run
 from attention_oracles import Graph
 from helpers import kernels_of, ops, threshold
 
@@ -47,6 +47,13 @@ def test_the_lean_kernels_at_every_width(cuda, form, dtype):
     graph = uneven(cuda)
     for heads, width in [(8, 8), (5, 16), (8, 24), (8, 28), (8, 32), (3, 64), (2, 104), (1, 256)]:
         check(form, graph, form.operands(graph, heads, width, dtype=dtype), OUT)
+
+
+@pytest.mark.parametrize("form", PLAIN, ids=lambda form: form.name)
+def test_the_lean_kernels_with_dropout_alone(device, form, dtype):
+    graph = uneven(device)
+    for heads, width in [(8, 8), (5, 16), (8, 24), (8, 32)]:
+        check_with_dropout(form, graph, form.operands(graph, heads, width, dtype=dtype), OUT)
 
 
 @pytest.mark.parametrize("form", ["dot", "dot_all", "gat", "gatv2"])

@@ -96,6 +96,12 @@ def test_widths(device, dtype, make):
         check_products(graph, *tensors(graph, 1 + i % 3, width, dtype))
 
 
+@pytest.mark.parametrize("width", [2**14 + 8, 2**15 + 5])
+def test_dots_that_are_summed_in_runs(device, dtype, width):
+    graph = tiny(device)
+    check_products(graph, *tensors(graph, 2, width, dtype))
+
+
 def test_head_counts(device, dtype):
     graph = hubs(device)
     for heads in (1, 2, 3, 8, 33, 70):

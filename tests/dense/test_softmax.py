@@ -1,5 +1,6 @@
 """Options and special values of the strided softmax and log-softmax."""
 
+import itertools
 import math
 
 import pytest
@@ -11,6 +12,8 @@ from helpers import (
     kinds,
     ops,
     randn,
+    stepped,
+    unchanged,
     upstream,
     with_and_without_clusters,
 )
@@ -130,6 +133,22 @@ def test_dtype_casts_before_the_softmax(device, kind, source, target):
         assert_close(out, kind.oracle(x.to(target), Along(1)))
         narrower = min(source, target, key=lambda t: t.itemsize)
         assert_close(result.to(narrower), kind.grad_oracle(grad, out, Along(1)))
+
+
+@kinds
+@pytest.mark.parametrize("safe", [False, True], ids=["plain", "safe"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"], indirect=True)
+@with_and_without_clusters
+def test_a_float32_result_on_every_strategy(device, dtype, kind, safe):
+    for shape, arrange in itertools.product(shapes(device), (unchanged, stepped)):
+        x = arrange(randn(shape, device, dtype))
+        grad = arrange(upstream(x).float() / 32)
+        out, result = forward_backward(
+            lambda t: kind.function(t, 1, torch.float32, safe=safe), x, grad
+        )
+        assert (out.dtype, result.dtype) == (torch.float32, dtype)
+        assert_close(out, kind.oracle(x, Along(1)), shape)
+        assert_close(result, kind.grad_oracle(grad, out, Along(1)), shape)
 
 
 @kinds

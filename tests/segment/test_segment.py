@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from functools import partial
 
 import oracles
 import pytest
@@ -17,7 +18,7 @@ from helpers import (
     upstream,
     with_every_segment_kernel,
 )
-from oracles import Groups, assert_close
+from oracles import Expected, Groups, assert_close
 from patterns import index_dtypes, segments, uniform_lengths
 
 import torch_gradops as tg
@@ -133,6 +134,30 @@ def test_masked_scores(device, kind, safe, by):
         assert (result[dead] == 0).all()
     else:
         assert out[dead].isnan().all()
+
+
+@pytest.mark.parametrize("by", ["ptr", "index"])
+@pytest.mark.parametrize("heads", [1, 3, 8])
+@with_every_segment_kernel
+def test_the_safe_log_form_and_sums_in_every_layout(device, dtype, heads, by):
+    """Each is a formula with kernels of its own. Second derivatives are built on the sums."""
+    ptr, index = segments([3, 2, 5, 0, 9000, 4, 1, 30, 2000, 2], device)
+    grouping, groups = {"ptr": ptr}, (ptr, None)
+    if by == "index":
+        index = index[torch.randperm(len(index), device=device)]
+        grouping, groups = {"index": index, "num_nodes": len(ptr)}, (index, [len(ptr)])
+    src, rows = randn((len(index), heads), device, dtype), Groups(index)
+    dead, grad = index % 4 == 1, upstream(src)
+    src[dead] = -math.inf
+    out, result = forward_backward(
+        partial(tg.segment_log_softmax, safe=True, **grouping), src, grad
+    )
+    assert_close(out, oracles.log_softmax(src, rows))
+    assert_close(result[~dead], oracles.log_softmax_grad(grad, out, rows)[~dead])
+    assert not result[dead].any()
+
+    total, terms = rows.sum(grad.double()), rows.sum(grad.double().abs())
+    assert_close(ops._grouped_sum(grad, *groups, None, 0), Expected(total, total.abs(), terms))
 
 
 @kinds

@@ -40,6 +40,14 @@ def test_round_trip(device, dtype, layout, shape, dense_shape):
     assert torch.equal(out, v) and torch.equal(result, grad)
 
 
+@layouts
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int16, torch.int32, torch.complex128], ids=str)
+def test_entries_of_any_size_are_looked_up(device, layout, dtype):
+    problem = Problem(random_mask((5, 6)), (3,), layout, device)
+    dense = torch.randint(100, problem.dense.shape, device=device).to(dtype)
+    assert torch.equal(torch.ops.gradops._values_at(dense, problem.x), problem.gather(dense))
+
+
 @constructible
 @shapes
 def test_constructor_picks_its_entries_from_any_gradient(device, layout, shape, dense_shape):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import randn
+from helpers import ops, randn
 from oracles import Expected, Groups, assert_close
 
 import torch_gradops as tg
@@ -173,3 +173,17 @@ def check(form, graph, given, uses=("out", "weights"), keep=1, **options):
         assert tensor.dtype == given.get(name, next(iter(given.values()))).dtype, name
         assert_close(tensor, right[name], f"{name} of {uses} from {label}")
     return actual
+
+
+def check_with_dropout(form, graph, given, uses=("out", "weights"), p=0.4, **options):
+    """The reference gets the mask of the seed that the call is about to draw."""
+    first = next(iter(given.values()))
+    torch.manual_seed(5)
+    seed = torch.randint(1 << 62, (), device=graph.device)
+    keep, rounded = (
+        ops._dropout_factors(seed, graph.pattern.tensors, graph.shape[1], first.shape[1], p, dtype)
+        for dtype in (torch.float64, first.dtype)
+    )
+    assert torch.equal(rounded, keep.to(first.dtype))
+    torch.manual_seed(5)
+    check(form, graph, given, uses, keep, dropout_p=p, **options)
