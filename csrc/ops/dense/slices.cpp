@@ -124,7 +124,8 @@ void run_on_copies(Formula formula, const FormulaOptions& options, SliceTensors 
   const Tensor result = tensors.result;
   if (traits.is_one_way()) {
     tensors.a = tensors.a.contiguous();
-    if (traits.maps) tensors.result = result.contiguous();
+    if (traits.maps && !result.is_contiguous())
+      tensors.result = at::empty(result.sizes(), result.options());
   } else {
     tensors.a = laid_out_like(tensors.a, result);
     tensors.b = laid_out_like(tensors.b, result);
