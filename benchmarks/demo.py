@@ -9,11 +9,13 @@ import torch
 
 from benchmarks.harness.case import Case, Settings, Target
 from benchmarks.harness.runner import Harness
+from benchmarks.inputs.edges import window_edges
 from benchmarks.inputs.patterns import generated_pattern
-from benchmarks.problems import mv_trunc, slices, sparse
+from benchmarks.problems import attention, losses, mv_trunc, slices, sparse
 from benchmarks.reporting.report import device_name
 
 COLUMNS = "{:<18}{:<22}{:>9}{:>13}{:>11}{:>12}{:>10}"
+WINDOW_REACH = 64
 
 
 def _cases(settings: Settings) -> Iterator[Case]:
@@ -24,8 +26,16 @@ def _cases(settings: Settings) -> Iterator[Case]:
     )
     shape, size = (rows, cols), f"{rows} x {cols}"
     dense = partial(Case, target=Target(), peers=("eager",))
-    yield dense(f"mv_grad/{size}", partial(mv_trunc.mv_grad, settings, shape, dtype, False))
-    yield dense(f"trunc_grad/{size}", partial(mv_trunc.trunc_grad, settings, shape, dtype))
+    # Stock's mask grows with the square of this, and must fit a small card.
+    tokens = min(rows, 4096)
+    window = partial(window_edges, tokens, WINDOW_REACH, settings.device)
+    yield Case(
+        f"sparse_attention/{tokens} windows of {2 * WINDOW_REACH + 1}",
+        partial(attention.forward_backward, settings, attention.DOT, window, dtype),
+        Target(),
+        ("dense",),
+    )
+    yield dense(f"cross_entropy/{size}", partial(losses.cross_entropy, settings, shape, dtype))
     for op in ("softmax_grad", "norm_grad"):
         yield dense(f"{op}/{size}", partial(slices.gradient, settings, op, shape, 1, dtype))
     source = partial(generated_pattern, "deg32", entries, settings.device)
@@ -36,6 +46,8 @@ def _cases(settings: Settings) -> Iterator[Case]:
             Target(),
             ("stock_coo",),
         )
+    yield dense(f"mv_grad/{size}", partial(mv_trunc.mv_grad, settings, shape, dtype, False))
+    yield dense(f"trunc_grad/{size}", partial(mv_trunc.trunc_grad, settings, shape, dtype))
 
 
 def main() -> int:
@@ -58,6 +70,7 @@ def main() -> int:
         errors = [f"{result['error']:.1e}" for result in both]
         times = [f"{result['median_us'] / 1e3:.3f} ms" for result in both]
         print(COLUMNS.format(*case.name.split("/"), *errors, *times, f"{row['ratio']:.1f}x"))
+    print("The first two rows include the forward pass. Stock attention is dense, with a mask.")
     print("PyTorch has no CSR softmax, so both sparse rows compare with its COO backward.")
     return int(failed)
 

@@ -1,4 +1,4 @@
-"""The graph attention example learns."""
+"""What `make demo` runs."""
 
 import re
 
@@ -13,3 +13,15 @@ def test_gat_learns_a_generated_graph(device):
     accuracy = re.fullmatch(r"test accuracy: (\d\.\d{3})", result.stdout.splitlines()[-1])
     # Guessing among the five classes gives 0.2, and five other seeds gave 0.84 to 0.93.
     assert accuracy and float(accuracy[1]) >= 0.7, result.stdout
+
+
+def test_the_table_of_gradients_needs_only_pytorch(device):
+    code = (
+        "import runpy, sys; sys.modules.update(torch_geometric=None, transformers=None);"
+        "runpy.run_module('benchmarks.demo', run_name='__main__')"
+    )
+    result = run_python("-c", code, "--device", device.type)
+    assert result.returncode == 0, result.stdout + result.stderr
+    errors = dict(re.findall(r"^(\w+) .*? (\d\.\de[-+]\d+) .*x$", result.stdout, re.MULTILINE))
+    assert {"sparse_attention", "cross_entropy", "softmax_csr_grad"} < errors.keys()
+    assert max(map(float, errors.values())) < 1e-5
