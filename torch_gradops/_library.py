@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch_gradops._arguments import guard_floats
 
 REBUILD = (
-    "Rebuild it from its source folder or URL: "
+    "rebuild it from its source folder or URL: "
     "pip install --no-build-isolation --force-reinstall --no-deps --no-cache-dir <source>"
 )
 
@@ -39,14 +39,14 @@ def _load() -> dict[str, Any]:
     if _release(*built) != _release(*running):
         raise ImportError(
             f"torch_gradops was built for {_describe(*built)}, but this is {_describe(*running)}. "
-            + REBUILD
+            f"Install that PyTorch, or a wheel of torch_gradops for this one, or {REBUILD}"
         )
     try:
         torch.ops.load_library(str(library))
     except OSError as error:
         raise ImportError(
             f"torch_gradops was built for another build of {_describe(*built)}, and its library "
-            f"does not load ({error.__cause__ or error}). {REBUILD}"
+            f"does not load ({error.__cause__ or error}). Please {REBUILD}"
         ) from None
     return record
 

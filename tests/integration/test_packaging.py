@@ -76,7 +76,7 @@ def test_import_under_another_torch(copy, field, value):
     (copy / "_build.json").write_text(json.dumps({**record, field: value}))
     message = import_error(copy)
     assert message.startswith("ImportError: torch_gradops was built for")
-    for fact in (value, torch.__version__, "pip install --no-build-isolation"):
+    for fact in (value, torch.__version__, "Install that", "pip install --no-build-isolation"):
         assert fact in message
 
 
