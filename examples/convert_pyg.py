@@ -40,9 +40,9 @@ def peak_bytes(step: Callable[[], object], device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         step()
         return torch.cuda.max_memory_allocated(device) - before
-    with torch.profiler.profile(profile_memory=True) as profile:
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
         step()
-    events = sorted(profile.events(), key=lambda event: event.time_range.start)
+    events = sorted(profile.function_events, key=lambda event: event.time_range.start)
     return int(max(itertools.accumulate(event.self_cpu_memory_usage for event in events)))
 
 

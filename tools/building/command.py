@@ -61,7 +61,7 @@ class BuildLibrary(cpp_extension.BuildExtension):
                 super().run()
         except Exception as error:
             print(failures_in(LOG), file=sys.stderr)
-            refuse(f"the build failed: {error}. All its output is in {LOG}")
+            refuse(f"the build failed: {error}\nAll its output is in {LOG}")
         # Read before the library is loaded, which under another PyTorch would fail or crash.
         record = {
             "torch": torch.__version__,
