@@ -58,6 +58,8 @@ racecheck: THRESHOLDS := --threshold most_cluster_blocks=4 --threshold row_round
 initcheck: CHECK := --suppressions tools/initcheck_suppressions.xml
 # Compiled autograd clones an empty tensor for each gradient that it accumulates.
 initcheck: UNSANITIZED_TESTS += or compiled_autograd
+# Stock's product of two CSR tensors copies the offsets of an empty result as it resizes them.
+initcheck: UNSANITIZED_TESTS += or sparse_csr-mul
 
 # This allocator gives every tensor bounds of its own, and is quicker than no caching at all.
 ALLOCATOR := cudaMallocAsync
