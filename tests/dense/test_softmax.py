@@ -24,7 +24,7 @@ import torch_gradops as tg
 
 def shapes(device):
     """One `(rows, n)` or `(rows, n, inner)` shape for each strategy; the slices lie along dim 1."""
-    common = [(9, 2), (9, 13), (9, 64), (5, 197), (4, 70_001), (4, 21, 8), (4, 9001, 3)]
+    common = [(9, 2), (9, 13), (9, 16), (9, 64), (5, 197), (4, 70_001), (4, 21, 8), (4, 9001, 3)]
     return common + ([(4, 2**20 + 1), (4, 1500, 64)] if device.type == "cuda" else [])
 
 
