@@ -1,7 +1,7 @@
 """Drop-in cross-entropy and log-sum-exp."""
 
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,14 +11,41 @@ from torch.nn import Parameter
 from torch_gradops import _scripted
 from torch_gradops._arguments import checked, scripts_as, wide
 from torch_gradops._library import ops
+from torch_gradops._recording import is_recorded
 from torch_gradops._rules import is_distributed, replicated_beside
 
 _logsumexp: Callable[..., Tensor] = ops._logsumexp_over.default
 _segment_logsumexp: Callable[..., Tensor] = ops._segment_logsumexp.default
 
 
-def _is_of_a_parameter(tensor: Tensor) -> bool:
-    return isinstance(tensor, Parameter) or isinstance(tensor._base, Parameter)
+# What a Hugging Face model takes for its own use, and hands on to its loss function.
+_MODEL_ARGUMENTS = frozenset(
+    "cache_position cu_seq_lens_k cu_seq_lens_q is_causal logits_to_keep max_length_k max_length_q "
+    "pad_token_id past_key_values position_ids return_dict seq_idx use_cache".split()
+)
+
+
+def _may_overwrite(logits: Tensor) -> bool:
+    return not (
+        is_recorded()
+        or is_distributed(logits)
+        or logits.layout is not torch.strided
+        or isinstance(logits, Parameter)
+        or isinstance(logits._base, Parameter)
+    )
+
+
+def _guard_is_shared(storage: torch.UntypedStorage) -> None:
+    """Used-up memory raises at every access, and PyTorch's `is_shared` would abort on that."""
+    reference = weakref.ref(storage)
+
+    def is_shared() -> bool:
+        own = reference()
+        assert own is not None
+        own.data_ptr()
+        return bool(torch.UntypedStorage.is_shared(own))
+
+    vars(storage)["is_shared"] = is_shared
 
 
 @scripts_as(_scripted.cross_entropy)
@@ -42,11 +69,22 @@ def cross_entropy(
     """
     if is_distributed(input):
         target, weight = replicated_beside(input, target), replicated_beside(input, weight)
-    if inplace_backward and not torch.compiler.is_compiling() and _is_of_a_parameter(input):
-        inplace_backward = False
+    if inplace_backward not in (False, True):
+        raise TypeError("inplace_backward")  # `checked` words it
+    inplace_backward = inplace_backward and _may_overwrite(input)
+    if inplace_backward and input.is_cpu:
+        _guard_is_shared(input.untyped_storage())
     return _scripted.cross_entropy(
         input, target, weight, ignore_index, reduction, label_smoothing, dtype, inplace_backward
     )
+
+
+def _is_for_the_model(name: str, value: object, logits: Tensor) -> bool:
+    """A model hands on its own flags, and every column of the batch that it does not know."""
+    if value is None or name in _MODEL_ARGUMENTS or name.startswith("output_"):
+        return True
+    has_rows = isinstance(value, list | tuple) or (isinstance(value, Tensor) and value.dim() > 0)
+    return has_rows and (logits.dim() == 2 or len(value) == len(logits))  # type: ignore[arg-type]
 
 
 def causal_lm_loss(
@@ -56,14 +94,23 @@ def causal_lm_loss(
     num_items_in_batch: Tensor | int | None = None,
     ignore_index: int = -100,
     shift_labels: Tensor | None = None,
-    inplace_backward: bool = True,
-    **_model_arguments: Any,
+    inplace_backward: bool = False,
+    *,
+    weight: Tensor | None = None,
+    label_smoothing: float = 0.0,
+    **_model_arguments: object,
 ) -> Tensor:
     """A `loss_function` for Hugging Face's causal language models, which casts no logits.
 
-    Each position predicts the next label. The backward pass uses the logits up, unless
-    `inplace_backward` is False.
+    Each position predicts the next label. `inplace_backward`, `weight` and `label_smoothing` are
+    those of `cross_entropy`. Any other option raises a `TypeError`.
     """
+    for name, value in _model_arguments.items():
+        if not _is_for_the_model(name, value, logits):
+            raise TypeError(
+                f"causal_lm_loss has no option {name}. Its options are ignore_index, "
+                "inplace_backward, label_smoothing and weight"
+            )
     if shift_labels is None:
         shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
     if logits.shape[-1] != vocab_size:
@@ -71,7 +118,9 @@ def causal_lm_loss(
     loss = cross_entropy(
         logits.movedim(-1, 1),
         shift_labels.reshape(logits.shape[:-1]).to(logits.device),
+        weight,
         ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
         reduction="mean" if num_items_in_batch is None else "sum",
         dtype=torch.promote_types(logits.dtype, torch.float32),
         inplace_backward=inplace_backward,

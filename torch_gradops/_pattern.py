@@ -11,7 +11,7 @@ from torch.utils import _pytree
 
 from torch_gradops._arguments import checked
 from torch_gradops._kinds import Array, SciPyMatrix, is_scipy_matrix
-from torch_gradops._pattern_arrays import build_arrays, plain, prepare_plans
+from torch_gradops._pattern_arrays import build_arrays, plain, prepare_plans, seal, unseal
 from torch_gradops._saved_pattern import ARRAYS, arrays_of, check_contents, contents_come_later
 from torch_gradops._sparse import SPARSE_LAYOUTS
 
@@ -94,6 +94,7 @@ class _CheckedOnFirstUse:
         check_contents(*pattern._unchecked)
         if not torch.compiler.is_compiling():
             pattern._tensors = pattern._unchecked
+            seal(pattern._tensors)
         return pattern._unchecked
 
 
@@ -208,7 +209,11 @@ class Pattern:
 
     @property
     def tensors(self) -> list[Tensor]:
-        """The `pattern` argument of the `torch.ops.gradops` operators. Its contents may change."""
+        """The `pattern` argument of the `torch.ops.gradops` operators. Its contents may change.
+
+        The caller could now write to them, so a GPU plans every later call on this pattern anew.
+        """
+        unseal(self._tensors)
         return list(self._tensors)
 
     def indices(self) -> tuple[Tensor, Tensor]:
@@ -257,6 +262,7 @@ class Pattern:
             tensors = [move(t) for t in self._tensors]
             if tensors[0] is self._tensors[0]:
                 return self
+            seal(tensors)
             if not non_blocking:
                 prepare_plans(tensors)
         return self._with(tensors)
@@ -282,7 +288,9 @@ class Pattern:
         return f"Pattern(shape={self.shape}, nnz={self.nnz}, device='{self.device}')"
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {"format": FORMAT, **dict(zip(ARRAYS, self._tensors, strict=True))}
+        # Copies, because the state may go to a shallow copy or to another process.
+        tensors = [t.clone() if t.is_cuda else t for t in self._tensors]
+        state = {"format": FORMAT, **dict(zip(ARRAYS, tensors, strict=True))}
         return {**state, "uncoalesced": True} if self._uncoalesced else state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -299,6 +307,7 @@ class Pattern:
             else:
                 self._tensors = [_ordinary(t) for t in tensors]
                 check_contents(*self._tensors)
+                seal(self._tensors)
 
 
 torch.serialization.add_safe_globals([Pattern])

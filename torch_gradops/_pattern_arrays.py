@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torch_gradops._kinds import is_array
 from torch_gradops._library import ops
+from torch_gradops._recording import is_recorded
 
 _build = ops._build_pattern.default
 # The operator's findings, as in csrc/core/index/grouping.h, by the place of the order concerned.
@@ -52,12 +53,30 @@ def _check_vector(op: str, name: str, vector: Tensor) -> None:
         )
 
 
+def _offsets_on_gpu(tensors: list[Tensor]) -> list[Tensor]:
+    return [offsets for offsets in tensors[::3] if offsets.is_cuda and type(offsets) is Tensor]
+
+
+def seal(tensors: list[Tensor]) -> None:
+    """Lets the GPU keep its plans for arrays that nobody else holds. See ops/attention/seal.h."""
+    if not is_recorded():
+        for offsets in _offsets_on_gpu(tensors):
+            ops._seal(offsets)
+
+
+def unseal(tensors: list[Tensor]) -> None:
+    """For arrays that are about to be handed out."""
+    if not torch.compiler.is_compiling():
+        for offsets in _offsets_on_gpu(tensors):
+            # Not through a mode, which would see a call that the user did not make.
+            with torch._C._DisableFuncTorch(), torch._C._DisableTorchDispatch():
+                ops._unseal(offsets)
+
+
 def prepare_plans(tensors: list[Tensor]) -> None:
     """Plans the GPU's work on both sides, and waits for it. Traced tensors have nothing to plan."""
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
-        return
-    for offsets in tensors[::3]:
-        if offsets.is_cuda and type(offsets) is Tensor:
+    if not is_recorded():
+        for offsets in _offsets_on_gpu(tensors):
             ops._prepare_plan(offsets, len(tensors[1]))
 
 
@@ -90,7 +109,7 @@ def build_arrays(
             f"{op}: {col_name} has length {len(col)}, but must have {len(row)} like {row_name}"
         )
     options = rows, cols, compressed, loops, check, op, row_name, col_name
-    arrays: list[Tensor] = _build(row, col, *options)
+    arrays: list[Tensor] = _build(row, col, *options, not is_recorded())
     if not check:
         return arrays
     findings = int(arrays.pop())

@@ -123,8 +123,13 @@ def cross_entropy(
         raise ValueError(
             f"cross_entropy: reduction must be 'none', 'mean' or 'sum', but is '{reduction}'"
         )
+    # Scripted code can't guard the logits as `_losses.cross_entropy` does.
+    if inplace_backward and not torch.jit.is_scripting():  # type: ignore[attr-defined]
+        return torch.ops.gradops._overwriting_cross_entropy(
+            input, target, weight, ignore_index, number, label_smoothing, widens, True
+        )[0]
     return torch.ops.gradops._cross_entropy(
-        input, target, weight, ignore_index, number, label_smoothing, widens, inplace_backward
+        input, target, weight, ignore_index, number, label_smoothing, widens, False
     )[0]
 
 

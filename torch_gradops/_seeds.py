@@ -1,4 +1,4 @@
-"""Dropout's seeds, and keeping a compiled backward pass from drawing them again."""
+"""Dropout's seeds, and keeping a compiled or checkpointed backward pass from drawing them again."""
 
 import sys
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._functorch import config
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode, get_proxy_slot
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.checkpoint import CheckpointPolicy
 
 from torch_gradops._library import ops
@@ -26,7 +27,28 @@ _WITH_GENERATOR = {
 
 def draw_seeds(v: Tensor, dropout_p: float) -> Tensor | None:
     """One for each batch. They stay on the device, so a CUDA graph draws anew at every replay."""
-    return torch.randint(1 << 62, v.shape[:-3], device=v.device) if dropout_p > 0 else None
+    if not dropout_p > 0:
+        return None
+    seeds = torch.randint(1 << 62, v.shape[:-3], device=v.device)
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() == 0:
+        return seeds
+    return _as_in_the_forward_pass(seeds)
+
+
+def _as_in_the_forward_pass(seeds: Tensor) -> Tensor:
+    """Makes selective checkpointing save the seeds, and hand them back when it recomputes.
+
+    It skips the draws whose results it saved, so a later draw comes out differently then.
+    """
+    modes = [mode for mode in _get_current_dispatch_mode_stack() if hasattr(mode, "policy_fn")]
+    policies = [vars(mode)["policy_fn"] for mode in modes]
+    try:
+        for mode in modes:
+            vars(mode)["policy_fn"] = lambda *_, **__: CheckpointPolicy.MUST_SAVE
+        return seeds.clone()
+    finally:
+        for mode, policy in zip(modes, policies, strict=True):
+            vars(mode)["policy_fn"] = policy
 
 
 def _draws_behind(seed: Node) -> Iterator[Node]:

@@ -13,6 +13,7 @@ from torch.autograd import Function
 from torch_gradops import _dense, _losses, _softmax
 from torch_gradops._arguments import checked_apply
 from torch_gradops._library import ops
+from torch_gradops._recording import is_recorded
 from torch_gradops._sparse import SPARSE_LAYOUTS
 
 __all__ = [
@@ -51,6 +52,15 @@ def _for_engine(grad: Tensor | None) -> Any:
     return ops._for_engine(grad)
 
 
+def _blank(operand: Tensor) -> Tensor:
+    """Stands for an operand of which only the shape or the pattern is read."""
+    if is_recorded() or type(operand) not in (Tensor, torch.nn.Parameter):
+        return operand
+    if operand.layout is torch.strided:
+        return operand.new_zeros(()).expand(operand.shape)
+    return ops._pattern_of(operand) if operand.layout in SPARSE_LAYOUTS else operand
+
+
 @checked_apply
 class Mv(_TakesSparse):
     """`Mv.apply(mat, vec)`"""
@@ -61,7 +71,10 @@ class Mv(_TakesSparse):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs)
+        mat, vec = inputs
+        # Each gradient reads only the other operand.
+        wants_mat, wants_vec = ctx.needs_input_grad
+        ctx.save_for_backward(mat if wants_vec else _blank(mat), vec if wants_mat else _blank(vec))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:

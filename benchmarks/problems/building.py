@@ -31,8 +31,9 @@ def build(source: Callable[[], Edges], check: bool) -> Problem:
     edges = source()
     edge_index = torch.stack([edges.col, edges.row])
 
-    def error(arrays: list[Tensor]) -> float:
+    def error(built: Pattern | list[Tensor]) -> float:
         """1 if any array differs from a stable sort's."""
+        arrays = built.tensors if isinstance(built, Pattern) else built
         for side, found in ((edges, arrays[:3]), (edges.transposed, arrays[3:])):
             keys, order = side.row.sort(stable=True)
             offsets = torch.searchsorted(keys, torch.arange(side.rows + 1, device=keys.device))
@@ -43,9 +44,7 @@ def build(source: Callable[[], Edges], check: bool) -> Problem:
         return 0.0
 
     return Problem(
-        ours=lambda: (
-            Pattern.from_edge_index(edge_index, (edges.cols, edges.rows), check=check).tensors
-        ),
+        ours=partial(Pattern.from_edge_index, edge_index, (edges.cols, edges.rows), check=check),
         error=error,
         dtype=torch.float32,
         min_bytes=edge_index.nbytes + 4 * (4 * edges.nnz + edges.rows + edges.cols),

@@ -98,7 +98,8 @@ def mm_forward_backward(settings: Settings, source: PatternSource, width: int) -
         ours=step(torch_gradops.mm),
         error=lambda results: worst(check([t]) for check, t in zip(checkers, results, strict=True)),
         dtype=DTYPE,
-        min_bytes=2 * stored_bytes(weights, x, grad) + edges.csr_bytes,
+        # The indices are read, and copied for the backward pass and for the gradient.
+        min_bytes=2 * stored_bytes(weights, x, grad) + 5 * edges.csr_bytes,
         cpu_limit=partial(torch.add, x, x),
         peers={"eager": partial(step, torch.sparse.mm)},
     )

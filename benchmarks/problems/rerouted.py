@@ -75,5 +75,6 @@ def stock_call(settings: Settings, name: str, elements: int, peer: str) -> Probl
         cpu_limit=x.clone,
         peers={peer: lambda: call},
         wall_clock=True,
+        measures_memory=True,
         our_context=torch_gradops.patch,
     )

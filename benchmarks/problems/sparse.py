@@ -40,6 +40,11 @@ def _index_bytes(pattern: Sparsity, layout: str) -> int:
     return _row_bytes(pattern, layout) + pattern.indices[1].nbytes
 
 
+def _copy_bytes(pattern: Sparsity, layout: str) -> int:
+    """A sparse result owns its indices, which are read and written for it."""
+    return 0 if layout == "segment" else 2 * _index_bytes(pattern, layout)
+
+
 def _pyg_peers(
     pattern: Sparsity, index: Tensor, wrap: Callable[[Callable[[Tensor], Tensor]], Call]
 ) -> dict[str, Callable[[], Call]]:
@@ -82,7 +87,7 @@ def gradient(
         ours=ours,
         error=_checker(lambda: pattern.by_row.gradient_reference(grad, out)),
         dtype=dtype,
-        min_bytes=3 * out.nbytes + index_bytes,
+        min_bytes=3 * out.nbytes + index_bytes + _copy_bytes(own, layout),
         cpu_limit=partial(torch.add, grad, out),
         peers={
             **_pyg_peers(pattern, pattern.row, lambda f: peers.backward_only(f, scores, grad)),
@@ -106,7 +111,7 @@ def column_gradient(
         ours=_sparse_gradient(layout, pattern.tensor(layout, grad), pattern.tensor(layout, out), 0),
         error=_checker(lambda: pattern.by_column.gradient_reference(grad, out)),
         dtype=dtype,
-        min_bytes=3 * out.nbytes + pattern.indices[1].nbytes,
+        min_bytes=3 * out.nbytes + pattern.indices[1].nbytes + _copy_bytes(pattern, layout),
         cpu_limit=partial(torch.add, grad, out),
         peers={
             "stock_coo": lambda: _stock_gradient(
@@ -139,7 +144,7 @@ def other_pattern_gradient(
         ours=_sparse_gradient(layout, other.tensor(layout, grad), pattern.tensor(layout, out), 1),
         error=_checker(reference),
         dtype=dtype,
-        min_bytes=stored_bytes(grad, out, out) + index_bytes,
+        min_bytes=stored_bytes(grad, out, out) + index_bytes + _copy_bytes(pattern, layout),
         cpu_limit=partial(torch.add, out, out),
         peers={
             "stock_coo": lambda: _stock_gradient(
@@ -163,7 +168,7 @@ def forward(
         ours=ours,
         error=_checker(lambda: pattern.by_row.softmax_reference(scores)),
         dtype=dtype,
-        min_bytes=2 * scores.nbytes + _row_bytes(pattern, layout),
+        min_bytes=2 * scores.nbytes + _row_bytes(pattern, layout) + _copy_bytes(pattern, layout),
         cpu_limit=scores.clone,
         peers={
             **_pyg_peers(pattern, pattern.row, lambda softmax: partial(softmax, scores)),

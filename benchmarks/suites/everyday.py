@@ -13,6 +13,7 @@ from benchmarks.problems import rerouted, sparse
 
 ENTRIES = (10**4, 10**5, 10**6)
 REROUTED_ELEMENTS = (10, 10**3, 10**5, 10**6)
+LEAST_ELEMENTS_TO_MATCH_STOCK = 10**5
 MOST_TIME_OVER_ADD = 1.5
 MOST_SORTED_TIME_OVER_PTR = 1.25
 
@@ -70,10 +71,13 @@ def _index_cases(settings: Settings) -> Iterator[Case]:
 def _rerouted_cases(settings: Settings) -> Iterator[Case]:
     for name, elements in itertools.product(rerouted.CALLS, REROUTED_ELEMENTS):
         peer = "pyg_unpatched" if name.startswith("pyg") else "eager"
+        target = Target(best_peer_ratio=0.95, max_error_over_eager=None)
+        if elements >= LEAST_ELEMENTS_TO_MATCH_STOCK:
+            target = Target(max_error_over_eager=None, peer_memory_ratios={peer: 1.0})
         yield Case(
             f"everyday/rerouted/{name}/{elements}/float32",
             partial(rerouted.stock_call, settings, name, elements, peer),
-            Target(best_peer_ratio=0.95, max_error_over_eager=None),
+            target,
             (peer,),
         )
 

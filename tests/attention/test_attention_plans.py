@@ -1,12 +1,16 @@
 """The GPU's plan of a pattern: its pieces, its life, and the kernels that it selects."""
 
+import copy
 import gc
+import pickle
 
 import pytest
 import torch
 from attention_options import FORMS, Form, check, check_with_dropout, run
 from attention_oracles import Graph
 from helpers import kernels_of, ops, threshold
+
+import torch_gradops as tg
 
 PLAIN = [Form("sparse_attention"), Form("gat_attention"), Form("gatv2_attention")]
 BIASED = [Form("sparse_attention", bias="eh"), Form("gat_attention", bias="eh")]
@@ -88,6 +92,35 @@ def test_a_pattern_is_planned_once(cuda, make):
     assert ("attention_column_grad_kernel" in kernels) != by_strips
 
 
+@pytest.mark.parametrize("how", ["moved", "pickled", "copied", "transposed"])
+def test_a_copy_of_a_pattern_is_planned_once_too(cuda, how):
+    graph = uneven(cuda)
+    graph.pattern = {
+        "moved": lambda pattern: pattern.cpu().to(cuda),
+        "pickled": lambda pattern: pickle.loads(pickle.dumps(pattern)),
+        "copied": copy.copy,
+        "transposed": lambda pattern: pattern.t().t(),
+    }[how](graph.pattern)
+    given = DOT.operands(graph, 8, 32)
+    run(DOT, graph, given, OUT)
+    assert "plan_kernel" not in kernels_of(lambda: run(DOT, graph, given, OUT))
+
+
+def test_a_pattern_that_a_cuda_graph_builds_follows_its_replays(cuda):
+    first, second = uneven(cuda), uneven(cuda)
+    second = Graph(second.shape[0] - 1 - second.row.cpu(), second.col.cpu(), second.shape, cuda)
+    given = DOT.operands(first, 4, 32)
+    grad = torch.randn_like(given["q"])
+    expected = [step(DOT, graph, given, grad) for graph in (first, second)]
+    row, col, built = first.row.clone(), first.col.clone(), copy.copy(first)
+    with torch.cuda.graph(recorded := torch.cuda.CUDAGraph()):
+        built.pattern = tg.Pattern.from_coo(row, col, first.shape, check=False)
+    for graph, results in zip((first, second), expected, strict=True):
+        row.copy_(graph.row), col.copy_(graph.col)
+        recorded.replay()
+        torch.testing.assert_close(step(DOT, built, given, grad), results)
+
+
 def test_the_memory_of_a_plan_goes_with_its_pattern(cuda):
     # Not counted, because autograd's own thread may hold the leaves a moment after it has answered.
     given = DOT.operands(band(cuda), 2, 32, dtype=torch.bfloat16)
@@ -118,7 +151,7 @@ def test_a_pattern_that_is_overwritten_gets_a_new_plan(cuda, how, dense_first):
             results = step(DOT, graph, given, grad)
     with torch.cuda.stream(stream if how == "side_stream" else None):
         for array, new in zip(graph.pattern.tensors, other.pattern.tensors, strict=True):
-            array.copy_(new)
+            array.data.copy_(new)
         if how == "replays":
             recorded.replay()
         else:

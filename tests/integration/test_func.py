@@ -332,11 +332,18 @@ def test_reverse_mode_along_coo_rows(device, transform):
     assert_matches(actual, ON_COO[transform](lambda x: group_softmax(x, row.to(device)), (values,)))
 
 
+@wraps_sparse
+def test_a_pullback_along_coo_columns(device):
+    values, col = torch.randn(3, dtype=torch.float64, device=device), torch.tensor([0, 1, 1])
+    actual = REVERSE["vjp"](partial(through_sparse, torch.sparse_coo, dim=0), (values,))
+    assert_matches(actual, REVERSE["vjp"](lambda x: group_softmax(x, col.to(device)), (values,)))
+
+
 @pytest.mark.parametrize(
     ("layout", "dim", "transform"),
     [
         *((torch.sparse_csr, 1, name) for name in TRANSFORMS),
-        *((torch.sparse_coo, 0, name) for name in TRANSFORMS),
+        *((torch.sparse_coo, 0, name) for name in TRANSFORMS if name != "vjp"),
         *((torch.sparse_coo, 1, name) for name in TRANSFORMS if name not in ON_COO),
     ],
     ids=str,

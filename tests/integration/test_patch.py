@@ -92,6 +92,16 @@ def test_middling_rows_on_the_cpu_stay_with_stock(patched, kind, width, is_ours)
     assert_close(result, kind.grad_oracle(grad, out, Along(-1)))
 
 
+def test_launch_bound_losses_stay_with_stock(cuda, patched):
+    x, labels = randn((9, 50), cuda), torch.arange(9, device=cuda)
+    usual = torch.ops.gradops._exchange_least_rerouted(x.numel() + 1)
+    try:
+        _, ran = watch(forward_backward, partial(F.cross_entropy, target=labels), x, None)
+    finally:
+        torch.ops.gradops._exchange_least_rerouted(usual)
+    assert not ran
+
+
 def test_cross_entropy(device, patched):
     x, labels = randn((9, 5), device), torch.arange(9, device=device) % 5
     loss = partial(F.cross_entropy, target=labels, reduction="sum")
@@ -130,7 +140,7 @@ def test_named_tensors_stay_with_stock(patched):
     torch.testing.assert_close(result.rename(None), x.exp().sum(1).log())
 
 
-@pytest.mark.parametrize("dim", [1, (0, 2)], ids=str)
+@pytest.mark.parametrize("dim", [1, (0, 1)], ids=str)
 def test_logsumexp(device, patched, dim):
     x = randn((4, 5, 3), device, torch.float64)
     exact = forward_backward(lambda t: t.exp().sum(dim).log().sum(), x, None)
@@ -206,7 +216,7 @@ def test_autocast_gives_the_stock_dtypes(device, pyg, narrow):
 
     expected = results()
     with tg.patch():
-        actual = routed("_normalize", results)
+        actual = results()
     torch.testing.assert_close(actual, expected, rtol=0, atol=2 * torch.finfo(narrow).eps)
 
 

@@ -48,8 +48,9 @@ def test_loss_and_gradients_are_the_models_own(models, device):
         torch.testing.assert_close(*(step(model, **given, **extra) for model in models))
 
 
-def test_16_bit_logits_are_not_cast(models, device):
+def test_16_bit_logits_are_not_cast_and_can_take_their_gradient(models, device):
     stock, ours = (model.bfloat16() for model in models)
+    ours.loss_function = partial(tg.causal_lm_loss, inplace_backward=True)
     given, seen = batch(device), []
     ours.lm_head.register_full_backward_pre_hook(lambda _, grads: seen.append(grads[0].data_ptr()))
     outputs = ours(**given)
@@ -62,13 +63,53 @@ def test_16_bit_logits_are_not_cast(models, device):
         outputs.logits.argmax()
 
 
-def test_the_logits_can_be_kept(models, device):
-    stock, ours = models
-    ours.loss_function = partial(tg.causal_lm_loss, inplace_backward=False)
+def test_the_logits_are_kept(models, device):
     given = batch(device)
-    outputs = ours(**given)
-    outputs.loss.backward()
-    torch.testing.assert_close(outputs.logits, stock(**given).logits)
+
+    def program(model):
+        outputs = model(**given)
+        view = torch.from_dlpack(outputs.logits.detach())
+        loss = outputs.logits.logsumexp(-1).square().mean() + outputs.loss
+        loss.backward(retain_graph=True)
+        loss.backward()
+        return outputs.logits, view, [parameter.grad for parameter in model.parameters()]
+
+    torch.testing.assert_close(*map(program, models))
+
+
+def test_options_are_applied(models, device):
+    stock, ours = models
+    given = batch(device)
+    options = {"label_smoothing": 0.5, "weight": torch.rand(VOCABULARY, device=device)}
+    ours.loss_function = partial(tg.causal_lm_loss, **options)
+    logits, labels = stock(**given).logits[:, :-1], given["labels"][:, 1:]
+    expected = torch.nn.functional.cross_entropy(logits.transpose(1, 2), labels, **options)
+    torch.testing.assert_close(ours(**given).loss, expected)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"label_smothing": 0.1},
+        {"reduction": "sum"},
+        {"z_loss": torch.tensor(1e-4)},
+        {"class_weights": torch.ones(VOCABULARY)},
+        {"inplace": True},
+    ],
+    ids=lambda option: next(iter(option)),
+)
+def test_other_options_are_refused(models, device, option):
+    models[1].loss_function = partial(tg.causal_lm_loss, **option)
+    with pytest.raises(TypeError, match=f"no option {next(iter(option))}"):
+        models[1](**batch(device))
+
+
+def test_what_is_meant_for_the_model_is_no_option(models, device):
+    given = batch(device)
+    given |= {"output_hidden_states": True, "use_cache": False, "return_dict": True}
+    given |= {"length": torch.full((3,), 9), "origin": ["a", "b", "c"], "unused": None}
+    given |= {"token_type_ids": torch.zeros_like(given["labels"]), "is_causal": True}
+    torch.testing.assert_close(*(step(model, **given) for model in models))
 
 
 def test_compiled(models, device):

@@ -1,9 +1,11 @@
 """With `inplace_backward` the gradient takes the memory of the logits, which then raise."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import randn, transposed
+from helpers import randn, run_python, transposed
 from loss_oracles import class_weights, targets_for
 
 import torch_gradops as tg
@@ -90,6 +92,56 @@ def test_memory_that_others_could_read_unnoticed_is_left_alone():
         torch.testing.assert_close(logits.grad, stock_gradient(whole, target))
 
 
+@pytest.mark.parametrize("when", ["before", "between"])
+def test_memory_that_is_shared_with_other_processes_is_left_alone(when):
+    x, target = drawn("cpu")
+    logits = x.detach().clone()
+    loss = loss_of(
+        (logits.share_memory_() if when == "before" else logits).requires_grad_(), target
+    )
+    logits.share_memory_()
+    loss.backward()
+    assert torch.equal(logits, x) and logits.is_shared()
+    torch.testing.assert_close(logits.grad, stock_gradient(x, target))
+
+
+def test_an_address_that_was_taken_earlier_is_not_reused(device):
+    x, target = drawn(device)
+    logits = x * 1
+    view = torch.from_dlpack(logits.detach())
+    loss_of(logits, target).backward()
+    gradient, x.grad = x.grad.clone(), None
+    del logits
+    litter = [torch.zeros_like(x) for _ in range(20)]
+    assert torch.equal(view, gradient) and not any(map(torch.any, litter))
+
+
+EVERY_METHOD = """
+import copy, pickle, warnings, torch, torch_gradops as tg
+warnings.simplefilter("ignore")
+def used_up():
+    logits = torch.randn(6, 50, device="{device}", requires_grad=True) * 1
+    target = torch.zeros(6, dtype=torch.long, device="{device}")
+    tg.cross_entropy(logits, target, inplace_backward=True).backward()
+    return logits.detach()
+for take in (used_up, lambda: used_up().untyped_storage(), lambda: used_up().storage()):
+    names = [name for name in dir(take()) if not name.startswith("_")]
+    uses = [lambda x, name=name: getattr(x, name)() for name in names]
+    for name, use in zip([*names, "copy", "pickle"], [*uses, copy.deepcopy, pickle.dumps]):
+        print(name, flush=True)
+        try:
+            use(take())
+        except Exception:
+            pass
+"""
+
+
+def test_no_method_of_used_logits_aborts(device):
+    result = run_python("-c", EVERY_METHOD.format(device=device))
+    assert result.returncode == 0, result.stdout[-100:] + result.stderr[-1000:]
+    assert "is_shared" in result.stdout
+
+
 def test_a_parameter_is_left_alone(device):
     x, target = drawn(device)
     parameter = torch.nn.Parameter(x.detach().clone())
@@ -109,9 +161,9 @@ def test_a_pullback_of_torch_func_leaves_the_logits_alone(device):
 def test_a_lazy_copy_keeps_its_values(device):
     x, target = drawn(device)
     logits = x.detach().clone()
-    copy = logits._lazy_clone()
+    lazy = logits._lazy_clone()
     loss_of(logits.requires_grad_(), target).backward()
-    assert torch.equal(copy, x)
+    assert torch.equal(lazy, x)
 
 
 def test_second_derivatives_and_compiled_calls_keep_the_logits(device):
@@ -130,6 +182,39 @@ def test_graph_capture_keeps_the_logits(cuda):
         x.mul_(2)
     graph.replay()
     torch.testing.assert_close(gradient, stock_gradient(x, target))
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize("way", ["make_graphed_callables", "reduce-overhead"])
+def test_logits_that_a_cuda_graph_replays_are_left_alone(cuda, way, inplace):
+    head = torch.nn.Linear(16, 50).to(cuda)
+    hidden, labels = randn((2, 6, 16), cuda), torch.randint(50, (2, 6), device=cuda)
+    if way == "reduce-overhead":
+        torch.compiler.reset()
+        graphed = torch.compile(head, mode=way)
+    else:
+        graphed = torch.cuda.make_graphed_callables(copy.deepcopy(head), (hidden,))
+    for _ in range(4):
+        hidden = randn(hidden.shape, cuda)
+        results = []
+        for model in (graphed, head):
+            logits = model(hidden)
+            loss = tg.causal_lm_loss(
+                logits, labels, 50, inplace_backward=inplace and model is graphed
+            )
+            gradients = torch.autograd.grad(loss, list(model.parameters()))
+            results.append([tensor.detach().clone() for tensor in (logits, *gradients)])
+            del logits, loss, gradients
+        torch.testing.assert_close(*results)
+
+
+def test_logits_that_another_process_may_map_are_left_alone(cuda):
+    x, target = drawn(cuda)
+    logits = x * 1
+    loss = loss_of(logits, target)
+    logits.untyped_storage()._share_cuda_()
+    loss.backward()
+    assert torch.equal(logits, x)
 
 
 @pytest.mark.parametrize("inplace", [False, True])

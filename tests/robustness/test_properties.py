@@ -23,7 +23,7 @@ from patterns import (
     CSR,
     SPARSE_LAYOUTS,
     assert_same_pattern,
-    assert_shares_indices,
+    assert_owns_equal_indices,
     index_tensors,
     rebuild,
     segments,
@@ -255,7 +255,7 @@ def sparse_softmax(kind, layout, draw):
     apply = (functions.SparseSoftmax if kind is SOFTMAX else functions.LogSoftmax).apply
     function = apply if draw.flag("class") else partial(kind.function, safe=draw.flag("safe"))
     out = function(x.requires_grad_(), dim)
-    assert_shares_indices(out, x)
+    assert_owns_equal_indices(out, x)
     values, saved = stored(x).flatten(), stored(out).flatten()
     check(saved, values, lambda: kind.oracle(values, rows))
     grad, grad_values = sparse_grad(draw, mask, out, places)
@@ -263,7 +263,7 @@ def sparse_softmax(kind, layout, draw):
         (result,) = torch.autograd.grad(out, x, grad)
     else:
         result = grad_op(kind, layout)(grad, out.detach(), dim)
-    assert_shares_indices(result, x)
+    assert_owns_equal_indices(result, x)
     check(stored(result).flatten(), values, lambda: kind.grad_oracle(grad_values, saved, rows))
 
 

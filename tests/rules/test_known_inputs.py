@@ -224,7 +224,7 @@ def test_a_ptr_of_two_dims_under_the_patch(pyg):
     with tg.patch():
         out = pyg.utils.softmax(src, index, ptr)
     assert_is(out, [0.5, 0.5, 1])
-    assert "Gradops" in out.grad_fn.name()
+    assert "Gradops" in out.grad_fn.next_functions[0][0].name()
 
 
 @pytest.mark.filterwarnings("ignore:Casting complex values to real")

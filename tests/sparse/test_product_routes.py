@@ -127,7 +127,7 @@ def test_cusparse_takes_only_large_products_with_a_vector(cuda):
     assert not (is_taken(2, 2**14, 16) or is_taken(1, 2**10, 16) or is_taken(1, 2**16, 4))
 
 
-def test_a_pattern_is_checked_once_for_each_version(cuda):
+def test_a_pattern_is_checked_once_until_its_arrays_are_handed_out(cuda):
     product = Product(cuda, 1)
     pattern = product.pattern()
 
@@ -136,9 +136,8 @@ def test_a_pattern_is_checked_once_for_each_version(cuda):
         return "check_lines_kernel" in kernels
 
     assert [is_checked(), is_checked()] == [True, False]
-    for array in pattern.tensors[:2]:
-        array.add_(0)
-        assert [is_checked(), is_checked()] == [True, False]
+    assert len(pattern.tensors) == 6
+    assert [is_checked(), is_checked()] == [True, True]
 
 
 @widths
@@ -179,7 +178,7 @@ torch.cuda.synchronize()
         ("int32", "col[1000] = 1001; mm()"),
         ("int64", "col[501] = -1; mm()"),
         ("int32", "ptr[7] = 2**30; mm()"),
-        ("int32", "pattern.tensors[1][3] = 2**30; spmm()"),
+        ("int32", "pattern.tensors[1].data[3] = 2**30; spmm()"),
     ],
 )
 def test_cuda_asserts_before_malformed_indices_reach_cusparse(cuda, index, damage):

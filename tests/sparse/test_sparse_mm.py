@@ -215,7 +215,7 @@ def test_a_patched_product_of_our_result(device, layout, name, columns):
         weights = a.exp() * (problem.dense != 0)
         return weights / weights.sum(1, keepdim=True).clamp_min(1e-100) @ x
 
-    assert "_mm" in used
+    assert ("_mm" if columns else "_mv") in used
     expected = gradients(formula, [problem.dense, other], grad)
     torch.testing.assert_close([out, grad_mat.to_dense(), grad_other], expected)
 

@@ -15,7 +15,7 @@ from patterns import (
     CSR,
     SPARSE_LAYOUTS,
     assert_same_pattern,
-    assert_shares_indices,
+    assert_owns_equal_indices,
     index_tensors,
     random_mask,
     rebuild,
@@ -117,7 +117,7 @@ def test_output_masks(device, layout):
     also_unwanted, grad_vec = ops.mv_grad(*arguments, [False, True])
     assert unwanted is None and also_unwanted is None
     assert ops.mv_grad(*arguments, [False, False]) == (None, None)
-    assert_shares_indices(grad_mat, problem.mat)
+    assert_owns_equal_indices(grad_mat, problem.mat)
     problem.check_gradients(grad_mat, grad_vec)
 
 

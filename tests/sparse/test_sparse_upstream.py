@@ -9,7 +9,7 @@ from patterns import (
     COO,
     CSR,
     SPARSE_LAYOUTS,
-    assert_shares_indices,
+    assert_owns_equal_indices,
     layouts,
     random_mask,
     stored,
@@ -67,7 +67,7 @@ def test_gradient_forms(device, layout, shape, dense_shape, kind):
     for name, grad, dense in gradient_forms(problem):
         for dim, out in enumerate(outs):
             result = grad_op(kind, layout)(grad, out, dim)
-            assert_shares_indices(result, out)
+            assert_owns_equal_indices(result, out)
             problem.check_backward(kind, result, dense, out, dim, name)
 
 

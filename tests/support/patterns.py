@@ -116,8 +116,9 @@ def assert_same_pattern(result, like):
         assert ours.dtype == theirs.dtype and torch.equal(ours, theirs)
 
 
-def assert_shares_indices(result, like):
+def assert_owns_equal_indices(result, like):
     assert_same_pattern(result, like)
     for ours, theirs in zip(index_tensors(result), index_tensors(like), strict=True):
         # `data_ptr()` counts as a write, which would end the sharing.
-        assert ours.numel() == 0 or torch._C._data_address(ours) == torch._C._data_address(theirs)
+        assert ours.numel() == 0 or ours.data_ptr() != theirs.data_ptr()
+        assert torch.equal(ours, theirs)

@@ -5,7 +5,7 @@ import math
 import torch
 from helpers import KINDS, LOG_SOFTMAX, ops, randn, upstream
 from oracles import Along, Expected, assert_close
-from patterns import COO, assert_shares_indices, stored, to_sparse, with_values
+from patterns import COO, assert_owns_equal_indices, stored, to_sparse, with_values
 
 
 def grad_op(kind, layout):
@@ -55,12 +55,12 @@ class Problem:
         for kind in KINDS:
             x = self.x.detach().requires_grad_()
             out = kind.function(x, dim)
-            assert_shares_indices(out, self.x)
+            assert_owns_equal_indices(out, self.x)
             self.check_forward(kind, out, dim)
             grad = with_values(out, self.gather(dense_grad))
             direct = grad_op(kind, self.layout)(grad, out.detach(), dim)
-            assert_shares_indices(direct, out)
+            assert_owns_equal_indices(direct, out)
             self.check_backward(kind, direct, dense_grad, out, dim, "operator")
             (result,) = torch.autograd.grad(out, x, grad)
-            assert_shares_indices(result, out)
+            assert_owns_equal_indices(result, out)
             self.check_backward(kind, result, dense_grad, out, dim, "autograd")

@@ -15,18 +15,17 @@ from torch import Tensor
 
 from torch_gradops import _dense, _scripted, _softmax
 from torch_gradops._library import ops, stands_in_on
+from torch_gradops._recording import has_saved_tensor_hooks, is_recorded
 
 Function = Callable[..., Any]
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+MOST_GROUPS = 1 << 31
+_grouped: Callable[..., Tensor] = ops._grouped_softmax.default
 
 
-def _is_eager() -> bool:
-    """A traced graph outlives the patch, and `torch.func` has rules for all the stock code."""
-    return not (
-        torch.compiler.is_compiling()
-        or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-        or torch._C._are_functorch_transforms_active()
-    )
+def _may_reroute() -> bool:
+    """A trace outlives the patch, and a checkpoint may be recomputed on its other side."""
+    return not (is_recorded() or has_saved_tensor_hooks())
 
 
 def _is_covered(x: Any, dim: Any) -> bool:
@@ -38,6 +37,8 @@ def _is_covered(x: Any, dim: Any) -> bool:
         and stands_in_on(x.device)
         and type(dim) is int
         and -x.dim() <= dim < x.dim()
+        # Autocast would give our operators a float32 copy to save.
+        and not (x.is_cuda and x.dtype.itemsize == 2 and torch.is_autocast_enabled("cuda"))
     )
 
 
@@ -55,7 +56,7 @@ def _aten_kernels() -> Iterator[None]:
 
 def _normalize(stock: Function, input: Any, p: Any, dim: Any, eps: Any, out: Any) -> Any:
     if (
-        _is_eager()
+        _may_reroute()
         and _is_covered(input, dim)
         and not torch.overrides.has_torch_function_unary(input)
         and isinstance(p, (int, float))
@@ -75,9 +76,14 @@ def _is_index_vector(groups: Any, src: Tensor) -> bool:
     )
 
 
+def _unsaved(weights: Tensor) -> Tensor:
+    """PyG does not save its result, so a program may change that in place."""
+    return weights.clone() if weights.requires_grad else weights
+
+
 def _pyg_softmax(stock: Function, src: Any, index: Any, ptr: Any, num_nodes: Any, dim: Any) -> Any:
     is_ptr = ptr is None or isinstance(ptr, Tensor)
-    if _is_eager() and _is_covered(src, dim) and src.numel() > 0 and is_ptr:
+    if _may_reroute() and _is_covered(src, dim) and src.numel() > 0 and is_ptr:
         by_ptr = _scripted.usable_ptr(index, ptr) is not None
         groups = ptr if by_ptr else index
         # PyG's own `Index` wraps a plain tensor.
@@ -85,9 +91,12 @@ def _pyg_softmax(stock: Function, src: Any, index: Any, ptr: Any, num_nodes: Any
         if _is_index_vector(groups, src):
             if by_ptr:
                 # By `ptr`, PyG gives zeros for a group of `-inf`.
-                return _softmax.segment_softmax(src, None, groups, None, dim, safe=True)
-            if len(groups) == src.shape[dim] and (num_nodes is None or type(num_nodes) is int):
-                return _softmax.segment_softmax(src, groups, None, num_nodes, dim)
+                return _unsaved(_softmax.segment_softmax(src, None, groups, None, dim, safe=True))
+            is_counted = type(num_nodes) is int and num_nodes >= 0
+            if len(groups) == src.shape[dim] and (num_nodes is None or is_counted):
+                # This saves the index, as PyG does, where `segment_softmax` would save its sorting.
+                bound = [num_nodes if is_counted else MOST_GROUPS]
+                return _unsaved(_grouped(src, groups, bound, None, dim % src.dim(), False, False))
     return stock(src, index, ptr, num_nodes, dim)
 
 
@@ -130,7 +139,8 @@ def _rerouted(module: str, name: str, detour: Function, route: Function) -> Iter
         yield
     finally:
         function.__code__ = stock.__code__
-        del function.__globals__["_gradops_route"], vars(function)["__prepare_scriptable__"]
+        # The route stays, for another thread that has already entered the detour.
+        del vars(function)["__prepare_scriptable__"]
 
 
 @functools.cache
@@ -178,8 +188,7 @@ def patch() -> Patch:
     `torch.logsumexp` and, if PyG is installed, its `softmax`.
 
     Arguments that the kernels don't cover still go to the stock code, as do calls that are being
-    compiled, traced or transformed by `torch.func`. Don't patch or undo while another thread runs
-    one of these operators, or any matrix product.
+    compiled, traced or transformed by `torch.func`.
     """
     handle = Patch()
     with _lock, contextlib.ExitStack() as steps:

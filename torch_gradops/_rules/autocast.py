@@ -27,10 +27,7 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
         return tensor
     if tensor.layout not in SPARSE_LAYOUTS:
         return tensor.to(dtype)
-    # The backward pass of a sparse tensor's own `to` can neither add nor store every gradient.
-    if tensor.is_sparse and not tensor.is_coalesced():
-        tensor = ops._coalesce(tensor)
-    cast: Tensor = ops._sparse_like(ops._values_at(tensor, tensor).to(dtype), tensor, True)
+    cast: Tensor = ops._cast_values(tensor, dtype)
     return cast
 
 

@@ -65,8 +65,8 @@ class Operator(NamedTuple):
     cast: Cast | None = None
     # Arguments that a cast to low precision leaves alone if they are float32.
     keeps_float32: tuple[str, ...] = ()
-    # False if it needs a sparse tensor, which PyTorch can't trace, takes no tensor, or only saves
-    # eager calls their host time.
+    # False if it needs a sparse tensor, which PyTorch can't trace, takes no tensor, or serves only
+    # eager calls.
     traceable: bool = True
 
     @property
@@ -94,6 +94,7 @@ OPERATORS = (
     Operator("_grouped_sum", Batching.SEGMENTS),
     # Losses
     Operator("_cross_entropy", Batching.CROSS_ENTROPY, Sharding.CROSS_ENTROPY, Cast.WIDENS),
+    Operator("_overwriting_cross_entropy", cast=Cast.WIDENS, traceable=False),
     Operator("_cross_entropy_grad", Batching.CROSS_ENTROPY_GRAD, Sharding.CROSS_ENTROPY_GRAD),
     Operator("cross_entropy_grad"),
     Operator("_logsumexp", Batching.SLICES, Sharding.LOGSUMEXP, Cast.WIDENS_ON_CUDA),
@@ -105,6 +106,7 @@ OPERATORS = (
     Operator("_segment_logsumexp"),
     Operator("segment_logsumexp_grad"),
     # Sparse tensors
+    Operator("_cast_values", traceable=False),
     Operator("_coalesce", traceable=False),
     Operator("_construct", traceable=False),
     Operator("_for_engine", traceable=False),
@@ -114,6 +116,9 @@ OPERATORS = (
     Operator("_values", traceable=False),
     Operator("_values_at", Batching.REFUSED, traceable=False),
     Operator("_sparse_like", Batching.REFUSED, traceable=False),
+    Operator("_values_over", Batching.REFUSED, traceable=False),
+    Operator("_sparse_over", Batching.REFUSED, traceable=False),
+    Operator("_entry_softmax", Batching.REFUSED, traceable=False),
     Operator("_sparse_mv", cast=Cast.LOW_ON_CUDA, traceable=False),
     Operator("_mm", cast=Cast.LOW, traceable=False),
     Operator("mm_grad", traceable=False),
@@ -124,6 +129,8 @@ OPERATORS = (
     Operator("_build_pattern", Batching.SHARED_PATTERN),
     Operator("_group_entries"),
     Operator("_prepare_plan", traceable=False),
+    Operator("_seal", traceable=False),
+    Operator("_unseal", traceable=False),
     Operator("_dropout_factors", Batching.PATTERN),
     Operator("_sddmm", Batching.PATTERN, cast=Cast.LOW),
     Operator("_edge_softmax"),
@@ -141,12 +148,22 @@ OPERATORS = (
     # Layers
     Operator("_project", traceable=False),
     Operator("_packed_attention", traceable=False),
+    Operator("_start_comparison", traceable=False),
+    Operator("_are_equal", traceable=False),
+    # What `patch()` runs in place of PyTorch's operators
+    Operator("_cross_entropy_stand_in", traceable=False),
+    Operator("_logsumexp_stand_in", traceable=False),
+    Operator("_mm_stand_in", traceable=False),
+    Operator("_mv_stand_in", traceable=False),
+    Operator("_sparse_mm_stand_in", traceable=False),
+    Operator("_sparse_softmax_stand_in", traceable=False),
     # The library itself
     Operator("_card", traceable=False),
     Operator("_cpu_isa", traceable=False),
     Operator("_has_cuda", traceable=False),
     Operator("_stands_in_on", traceable=False),
     Operator("_exchange_threshold", traceable=False),
+    Operator("_exchange_least_rerouted", traceable=False),
     Operator("_force_cusparse", traceable=False),
     Operator("_route_stock", traceable=False),
     Operator("_trace_segments", traceable=False),

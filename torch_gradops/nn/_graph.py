@@ -1,6 +1,6 @@
 """The graph of one call of a layer, as a `Pattern`, from whichever form it came in."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import torch
@@ -10,7 +10,7 @@ from torch_geometric.utils import add_self_loops, remove_self_loops
 from torch_geometric.utils.sparse import set_sparse_value
 
 from torch_gradops._pattern import Pattern
-from torch_gradops.nn._cache import memo_of
+from torch_gradops.nn._cache import Memo
 
 Derived = TypeVar("Derived")
 
@@ -47,29 +47,34 @@ class Graph:
         self.given, self.sources, self.targets = edges, sources, targets
         self.has_spare = loops
         self.loops = min(sources, targets) if loops else 0
+        self._pattern: Pattern | None = None
+        self._memo: Memo | None = None
         if isinstance(edges, Pattern):
-            self.pattern = edges
-            self._memo = memo_of(edges._tensors[1], edges._tensors[1])
-            self._key: tuple[Any, ...] = (sources, targets)
+            self._pattern = edges
             return
         if is_adjacency(edges):
-            # Nothing tells of a change to the tensors that a sparse matrix was made from.
-            self.index, self.flip, self._memo = _targets_and_sources(edges), True, {}
+            self.index, self.flip = _targets_and_sources(edges), True
         else:
             self.index = edges.as_tensor() if isinstance(edges, EdgeIndex) else edges
-            self.flip, self._memo = flip, memo_of(edges, self.index)
-        self._key = (sources, targets, self.flip, loops)
-        self.pattern = self.shared("pattern", self._build)
+            self.flip = flip
+        if not torch.compiler.is_compiling():
+            self._memo = Memo(edges, self.index, (sources, targets, self.flip, loops))
 
-    def shared(self, name: Any, build: Callable[[], Derived]) -> Derived:
+    @property
+    def pattern(self) -> Pattern:
+        """The first use may wait for the GPU, so it should come after the linear maps."""
+        if self._pattern is None:
+            self._pattern = self.shared("pattern", self._build)
+        return self._pattern
+
+    def shared(self, name: Hashable, build: Callable[[], Derived]) -> Derived:
         """The result of `build`, which other layers on the same graph get too."""
         if torch.compiler.is_compiling():
             return build()
-        key = name, self._key
-        result: Derived | None = self._memo.get(key)
-        if result is None:
-            result = self._memo[key] = build()
-        return result
+        if self._memo is None:
+            # Only the targets of a given pattern's entries go into what is derived from it.
+            self._memo = Memo(self.given, self.edge_targets(), self.targets)
+        return self._memo.get(name, build)
 
     def _build(self) -> Pattern:
         index, sources, targets = self.index, self.sources, self.targets

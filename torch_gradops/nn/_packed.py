@@ -12,8 +12,9 @@ from torch.autograd import forward_ad
 from torch.nn import Parameter
 
 from torch_gradops._library import ops
+from torch_gradops._pattern import Pattern
+from torch_gradops._recording import is_recorded
 from torch_gradops._seeds import draw_seeds
-from torch_gradops.nn._cache import is_recorded
 from torch_gradops.nn._graph import Graph
 from torch_gradops.nn._layer import dropout_of
 from torch_gradops.nn._linear import is_plain
@@ -38,7 +39,7 @@ def can_pack(layer: Any, graph: Graph, x: Tensor, features: Any, lins: Sequence[
         and 0 < layer.out_channels <= MOST_CHANNELS
         and all([is_plain(lin) for lin in lins])
         and (features is None or (type(features) in PLAIN_TENSORS and is_plain(layer.lin_edge)))
-        and not graph.pattern._uncoalesced
+        and not (isinstance(graph.given, Pattern) and graph.given._uncoalesced)
     )
 
 

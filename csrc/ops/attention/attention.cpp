@@ -97,6 +97,9 @@ Tensors attention_vjp(const Call& call, const Tensors& grads) {
   Stack stack;
   stack.reserve(kBackwardArguments);
   stack.assign(call.arguments.begin(), call.arguments.begin() + kShared);
+  for (const Role role : {kValue, kEdgeValue}) {
+    if (call[role].isTensor()) stack[role] = call.tensor_or_zeros(role);
+  }
   const ByRole results = call_backward(std::move(stack), {upstream(0), upstream(1)}, call.needed);
   return {results.begin(), results.end()};
 }
@@ -115,12 +118,21 @@ Tensors compose_if_tracked(Values arguments) {
   return {results.begin(), results.end()};
 }
 
+// The result is linear in the values, so their own gradients read only the scores' operands.
+uint32_t unread_values(Values /*arguments*/, uint32_t wanted) {
+  constexpr uint32_t kValues = positions(kValue, kEdgeValue);
+  return (wanted & ~kValues) == 0 ? kValues : 0;
+}
+
 const Derivative kForwardDerivative{"GradopsAttentionBackward",
                                     kRoles,
                                     (positions(kRoles) - 1) | positions(kSeed),
                                     positions(),
                                     attention_vjp,
-                                    attention_jvp};
+                                    attention_jvp,
+                                    nullptr,
+                                    positions(),
+                                    unread_values};
 
 const Derivative kBackwardDerivative{"GradopsAttentionGradBackward",
                                      0,

@@ -99,7 +99,10 @@ const Derivative kSddmmDerivative{
       return {call.needs(0) ? spmm(pattern_of(call), grad, call.tensor(1)) : Tensor(),
               call.needs(1) ? spmm(transpose_of(call), grad, call.tensor(0)) : Tensor()};
     },
-    product_rule<sddmm>};
+    product_rule<sddmm>,
+    nullptr,
+    positions(),
+    unread_factors};
 
 const Derivative kSpmmDerivative{
     "GradopsSpmmBackward",
@@ -111,7 +114,10 @@ const Derivative kSpmmDerivative{
       return {call.needs(0) ? sddmm(pattern_of(call), grad, call.tensor(1)) : Tensor(),
               call.needs(1) ? spmm(transpose_of(call), call.tensor(0), grad) : Tensor()};
     },
-    product_rule<spmm>};
+    product_rule<spmm>,
+    nullptr,
+    positions(),
+    unread_factors};
 
 }  // namespace
 

@@ -6,12 +6,10 @@
 #include <ATen/cuda/CUDAEvent.h>
 #include <ATen/ops/empty.h>
 #include <c10/cuda/CUDACachingAllocator.h>
-#include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAGuard.h>
 
-#include <mutex>
-
 #include "cuda/strip/strips.h"
+#include "ops/attention/seal.h"
 #include "ops/framework/cards.h"
 #include "ops/framework/tensor_views.h"
 #endif
@@ -49,18 +47,12 @@ Held<Plan> derive(Plan plan, const Lines& lines, c10::Device device) {
   return {plan, memory};
 }
 
-// All that a plan depends on.
-using Source = c10::SmallVector<int64_t, 12>;
-
 template <class Plan>
 class Kept {
  public:
-  Kept(Source source, const Tensor& other_array, Held<Plan> held, bool reports)
-      : source_(std::move(source)),
-        other_array_(other_array.getIntrusivePtr()),
-        has_other_array_(other_array.defined()),
-        held_(std::move(held)),
-        stream_(c10::cuda::getCurrentCUDAStream()) {
+  // `limit` is the one number that the plan depends on besides the pattern's arrays.
+  Kept(int64_t limit, Held<Plan> held, bool reports)
+      : limit(limit), held_(std::move(held)), stream_(c10::cuda::getCurrentCUDAStream()) {
     if (reports) {
       found_ = at::empty({kFoundBytes}, at::TensorOptions(at::kByte).pinned_memory(true));
       found_.copy_(held_.memory.narrow(0, 0, kFoundBytes), true);
@@ -85,15 +77,9 @@ class Kept {
     return held;
   }
 
-  // Another array may come to lie where a freed one did.
-  bool is_of(const Source& source) const {
-    return source == source_ && !(has_other_array_ && other_array_.expired());
-  }
+  const int64_t limit;
 
  private:
-  const Source source_;
-  const c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> other_array_;
-  const bool has_other_array_;
   Held<Plan> held_;
   const c10::cuda::CUDAStream stream_;
   Tensor found_;
@@ -101,61 +87,32 @@ class Kept {
   bool is_made_ = false;
 };
 
-// They hang on the tensor of the offsets, and so go when that does.
-struct KeptPlans final : c10::BackendMeta {
-  // An alias may have a version of its own, so it gets no share in them.
-  c10::intrusive_ptr<BackendMeta> clone(const c10::intrusive_ptr<BackendMeta>&) const override {
-    return {};
-  }
-
-  std::tuple<std::optional<Kept<LinePlan>>, std::optional<Kept<StripPlan>>> plans;
-};
-
-std::mutex plans_mutex;
-
-// The plan depends on `arrays`, of which the offsets are the first, and on `limits`.
 template <class Plan>
-Held<Plan> kept_plan(const Plan& empty, const Lines& lines, at::TensorList arrays, Source limits,
-                     bool waits = false) {
-  const c10::Device device = arrays[0].device();
-  const c10::cuda::CUDAGuard guard(device);
-  // Nothing tells of a write to an inference tensor, or of one between the replays of a graph.
-  bool may_keep =
-      c10::cuda::currentStreamCaptureStatusMayInitCtx() == c10::cuda::CaptureStatus::None;
-  for (const Tensor& array : arrays) may_keep &= !array.is_inference();
-  if (!may_keep) return derive(empty, lines, device);
-  Source source = std::move(limits);
-  source.append({lines.count, lines.entries});
-  for (const Tensor& array : arrays)
-    source.append({array._version(), reinterpret_cast<intptr_t>(array.const_data_ptr())});
-
-  const std::lock_guard<std::mutex> lock(plans_mutex);
-  c10::TensorImpl& owner = *arrays[0].unsafeGetTensorImpl();
-  if (dynamic_cast<KeptPlans*>(owner.get_backend_meta()) == nullptr)
-    owner.set_backend_meta(c10::make_intrusive<KeptPlans>());
-  auto& kept =
-      std::get<std::optional<Kept<Plan>>>(static_cast<KeptPlans*>(owner.get_backend_meta())->plans);
-  if (!kept || !kept->is_of(source)) {
-    // Even a weak reference to its owner would keep a plan for ever.
-    const Tensor other_array = arrays.back().is_same(arrays[0]) ? Tensor() : arrays.back();
-    // On a small graph, copying the counts back takes longer than the idle blocks that it saves.
-    constexpr int64_t kLeastReportingEntries = 1 << 14;
-    const bool reports =
-        waits || std::is_same_v<Plan, StripPlan> || lines.entries >= kLeastReportingEntries;
-    kept.emplace(std::move(source), other_array, derive(empty, lines, device), reports);
-  }
-  return kept->use(waits);
+Held<Plan> kept_plan(const Plan& empty, const Lines& lines, const Tensor& offsets,
+                     const Tensor& partners, int64_t limit, bool waits = false) {
+  constexpr bool kHasStrips = std::is_same_v<Plan, StripPlan>;
+  const c10::cuda::CUDAGuard guard(offsets.device());
+  SealedSlot slot(kHasStrips ? SealedSlot::kStripPlan : SealedSlot::kLinePlan, offsets, partners);
+  if (auto* kept = slot.find<Kept<Plan>>(); kept != nullptr && kept->limit == limit)
+    return kept->use(waits);
+  Held<Plan> fresh = derive(empty, lines, offsets.device());
+  if (!slot.may_keep()) return fresh;
+  // On a small graph, copying the counts back takes longer than the idle blocks that it saves.
+  constexpr int64_t kLeastReportingEntries = 1 << 14;
+  const bool reports = waits || kHasStrips || lines.entries >= kLeastReportingEntries;
+  slot.keep(std::make_shared<Kept<Plan>>(limit, std::move(fresh), reports));
+  return slot.find<Kept<Plan>>()->use(waits);
 }
 
 Held<LinePlan> line_plan(const Tensor& offsets, const Lines& lines, bool waits) {
   const LinePlan empty = cuda::empty_plan(lines);
-  return kept_plan(empty, lines, {offsets}, {empty.piece_entries}, waits);
+  return kept_plan(empty, lines, offsets, {}, empty.piece_entries, waits);
 }
 
 Held<StripPlan> strip_plan(const Pattern& side, const Lines& lines) {
   const StripPlan empty = cuda::empty_strip_plan(lines);
   if (empty.suits == Suits::kNo) return {};
-  return kept_plan(empty, lines, side.arrays().slice(0, 2), {lines.partner_count});
+  return kept_plan(empty, lines, side.offsets(), side.partners(), lines.partner_count);
 }
 
 void prepare_plan(const Tensor& offsets, int64_t entries) {

@@ -1,4 +1,4 @@
-// The GPU's plans for one side of a pattern. Each is derived once, and kept with the offsets.
+// The GPU's plans for one side of a pattern. Those of a sealed pattern are derived only once.
 #pragma once
 
 #include "core/pattern/strips.h"

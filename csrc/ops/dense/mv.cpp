@@ -84,18 +84,42 @@ const Operator<decltype(mv_grad_kernel)> kMvGrad("gradops::mv_grad");
 Tensor outer_conjugate(const Tensor& left, const Tensor& right) { return left.outer(right.conj()); }
 Tensor adjoint_times(const Tensor& mat, const Tensor& vec) { return kMv(mat.mH(), vec); }
 
-const Derivative kMvDerivative = with_sparse_arguments(
-    {"GradopsMvBackward", 2, positions(0, 1), positions(),
-     [](const Call& call, const Tensors& grads) -> Tensors {
-       const Tensor grad = strided_grad(grads[0]);
-       auto [grad_mat, grad_vec] =
-           kMvGrad(grad, call.tensor(0), call.tensor(1), {call.needs(0), call.needs(1)});
-       return {std::move(grad_mat), std::move(grad_vec)};
-     },
-     [](const Call& call, const Tensors& tangents) -> Tensors {
-       return {kMv(tangents[0], call.tensor(1)) + kMv(call.tensor(0), tangents[1])};
-     }},
-    with_own_pattern);
+// A DTensor's gradient is laid out like the tensor, which its shape alone does not tell.
+bool are_ordinary(Values operands) {
+  return std::none_of(operands.begin(), operands.end(), [](const c10::IValue& operand) {
+    return operand.toTensor().key_set().has(c10::DispatchKey::Python);
+  });
+}
+
+uint32_t unread_by_mv(Values arguments, uint32_t wanted) {
+  return are_ordinary(arguments) ? unread_factors(arguments, wanted) : 0;
+}
+
+// The first result is made of `grad` and `vec`, and the second of `mat` and `grad`.
+uint32_t unread_by_mv_grad(Values arguments, uint32_t wanted) {
+  const auto [has_outer, has_adjoint] = arguments[3].to<OutputMask>();
+  const bool of_grad = (wanted & positions(0)) != 0;
+  const bool reads_grad =
+      (has_adjoint && (wanted & positions(1)) != 0) || (has_outer && (wanted & positions(2)) != 0);
+  return (reads_grad ? 0 : positions(0)) | (of_grad && has_adjoint ? 0 : positions(1)) |
+         (of_grad && has_outer ? 0 : positions(2));
+}
+
+const Derivative kMvDerivative =
+    with(with_sparse_arguments(
+             {"GradopsMvBackward", 2, positions(0, 1), positions(),
+              [](const Call& call, const Tensors& grads) -> Tensors {
+                const Tensor grad = strided_grad(grads[0]);
+                auto [grad_mat, grad_vec] =
+                    kMvGrad(grad, call.tensor_or_zeros(0), call.tensor_or_zeros(1),
+                            {call.needs(0), call.needs(1)});
+                return {std::move(grad_mat), std::move(grad_vec)};
+              },
+              [](const Call& call, const Tensors& tangents) -> Tensors {
+                return {kMv(tangents[0], call.tensor(1)) + kMv(call.tensor(0), tangents[1])};
+              }},
+             with_own_pattern),
+         &Derivative::unread, unread_by_mv);
 
 const Derivative kMvGradDerivative{
     "GradopsMvGradBackward",
@@ -128,7 +152,9 @@ const Derivative kMvGradDerivative{
       const auto [grad_mat, grad_vec] = mv_grad_kernel(
           arguments[0].toTensor(), mat, arguments[2].toTensor(), arguments[3].to<OutputMask>());
       return {grad_mat, grad_vec};
-    }};
+    },
+    positions(),
+    unread_by_mv_grad};
 
 }  // namespace
 

@@ -127,7 +127,10 @@ const Derivative kNormGradDerivative{
       return {with_other_grad(call, tangents[0]) -
               d.over_norm_squared(t * d.along(grad) + d.unit * d.dot(t, grad)) +
               d.by_norm(grad) * tangents[2]};
-    }};
+    },
+    nullptr,
+    positions(),
+    unread_upstream};
 
 }  // namespace
 

@@ -134,7 +134,9 @@ const Derivative kGradientDerivative{
     [](const Call& call, const Tensors& tangents) -> Tensors {
       return {of_gradient<kLog>(call).gradient_jvp(call, tangents)};
     },
-    kLog ? sparse_log_softmax_grad : nullptr};
+    kLog ? sparse_log_softmax_grad : nullptr,
+    positions(),
+    unread_upstream};
 
 }  // namespace
 

@@ -2,7 +2,7 @@
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/variable.h>
 
-#include "ops/framework/derivative.h"
+#include "ops/framework/running_pass.h"
 
 namespace gradops {
 namespace {
@@ -23,7 +23,7 @@ class TakeView final : public autograd::ViewFunc {
 };
 
 // An optimizer may change the leaf, and leaves the result its node. A write to the result does not.
-class WriteCheck final : public autograd::FunctionPreHook {
+class WriteCheck final : public DiscreetHook {
  public:
   explicit WriteCheck(const Tensor& result)
       : result_(result.getIntrusivePtr()),

@@ -3,20 +3,18 @@
 #include "ops/framework/derivative.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
 #include <ATen/ops/zeros_like.h>
-#include <torch/csrc/autograd/anomaly_mode.h>
-#include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
-#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/functions/utils.h>
-#include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/saved_variable.h>
 #include <torch/csrc/dynamo/compiled_autograd.h>
 
 #include <algorithm>
-#include <map>
 #include <mutex>
-#include <unordered_set>
+
+#include "ops/framework/running_pass.h"
 
 namespace gradops {
 namespace {
@@ -51,11 +49,6 @@ Tensors differentiate(const Derivative& derivative, const Call& call, const Tens
   return any && call.needed != 0 ? derivative.vjp(call, grads) : Tensors(derivative.inputs);
 }
 
-bool is_sparse(const autograd::Edge& edge) {
-  return edge.is_valid() &&
-         edge.function->input_metadata(edge.input_nr).options().layout() != at::kStrided;
-}
-
 // Versions only rise, so their sum changes whenever one does.
 int64_t version_of_lists(Values arguments) {
   int64_t sum = 0;
@@ -67,6 +60,12 @@ int64_t version_of_lists(Values arguments) {
   return sum;
 }
 
+Tensor shape_of(const Tensor& tensor) {
+  c10::SymDimVector shape{c10::SymInt(0)};
+  shape.append(tensor.sym_sizes().begin(), tensor.sym_sizes().end());
+  return at::empty_symint(shape, tensor.options());
+}
+
 class DerivativeNode final : public autograd::Node {
  public:
   DerivativeNode(const Derivative& derivative, Values arguments, autograd::edge_list&& edges)
@@ -74,18 +73,9 @@ class DerivativeNode final : public autograd::Node {
         derivative_(derivative),
         lists_version_(version_of_lists(arguments)) {
     constants_.first_dtype = arguments[0].toTensor().scalar_type();
-    Tensor given, kept;
-    for (size_t i = 0; i < arguments.size(); ++i) {
-      const bool is_tensor = arguments[i].isTensor();
-      constants_.arguments.push_back(is_tensor ? c10::IValue() : arguments[i]);
-      if (!is_tensor || !has(derivative.saved_arguments, i)) continue;
-      if (const Tensor& tensor = arguments[i].toTensor(); !tensor.is_same(given)) {
-        const bool replaced = derivative.save_sparse != nullptr && tensor.layout() != at::kStrided;
-        kept = replaced ? derivative.save_sparse(tensor) : tensor;
-        given = tensor;
-      }
-      saved_.push_back({{i, false}, autograd::SavedVariable(kept, false)});
-    }
+    for (const c10::IValue& argument : arguments)
+      constants_.arguments.push_back(argument.isTensor() ? c10::IValue() : argument);
+    save_arguments(arguments);
   }
 
   void save_outputs(Values outputs) {
@@ -100,13 +90,17 @@ class DerivativeNode final : public autograd::Node {
 
   std::string name() const override { return derivative_.name; }
 
-  bool sends_sparse() const {
-    return derivative_.send_sparse != nullptr && is_sparse(next_edge(0));
-  }
+  const Derivative& derivative() const { return derivative_; }
 
   void release_variables() override {
     const std::lock_guard<std::mutex> lock(mutex_);
     for (Saved& saved : saved_) saved.variable.reset_data();
+    // Without a saved tensor, nothing would refuse a second pass.
+    if (saved_.empty()) return;
+    for (c10::IValue& constant : constants_.arguments) {
+      if (constant.isTensor() || constant.isTensorList()) constant = c10::IValue();
+    }
+    lists_version_ = 0;
   }
 
  private:
@@ -115,6 +109,35 @@ class DerivativeNode final : public autograd::Node {
     autograd::SavedVariable variable;
   };
 
+  void save_arguments(Values arguments) {
+    uint32_t wanted = 0;
+    for (int i = 0; i < derivative_.inputs; ++i) wanted |= uint32_t{should_compute_output(i)} << i;
+    const uint32_t unread =
+        derivative_.unread == nullptr ? 0 : derivative_.unread(arguments, wanted);
+    Tensor given, kept;
+    for (size_t step = 0; step < arguments.size(); ++step) {
+      const size_t i = derivative_.saves_last_first ? arguments.size() - 1 - step : step;
+      if (!arguments[i].isTensor() || !has(derivative_.saved_arguments, i)) continue;
+      const Tensor& tensor = arguments[i].toTensor();
+      if (has(unread, i) && tensor.defined()) {
+        constants_.unread |= positions(i);
+        constants_.arguments[i] =
+            tensor.layout() == at::kStrided ? shape_of(tensor) : derivative_.save_pattern(tensor);
+        continue;
+      }
+      if (!tensor.is_same(given)) kept = to_save(given = tensor, i);
+      saved_.push_back({{i, false}, autograd::SavedVariable(kept, false)});
+    }
+  }
+
+  Tensor to_save(const Tensor& argument, size_t position) const {
+    if (has(derivative_.copied_arguments, position))
+      return argument.clone(at::MemoryFormat::Contiguous);
+    const bool is_replaced =
+        derivative_.save_sparse != nullptr && argument.layout() != at::kStrided;
+    return is_replaced ? derivative_.save_sparse(argument) : argument;
+  }
+
   Tensors apply(Tensors&& grads) override {
     const std::lock_guard<std::mutex> lock(mutex_);
     check_lists();
@@ -122,7 +145,8 @@ class DerivativeNode final : public autograd::Node {
     call.needed = needed();
     for (const Saved& saved : saved_) saved.place.fill(call, unpack(saved));
     Tensors results = differentiate(derivative_, call, grads);
-    if (call.needs(0) && sends_sparse()) results[0] = derivative_.send_sparse(results[0]);
+    if (call.needs(0) && derivative_.send_sparse != nullptr && is_sparse(next_edge(0)))
+      results[0] = derivative_.send_sparse(results[0]);
     return results;
   }
 
@@ -132,6 +156,7 @@ class DerivativeNode final : public autograd::Node {
     args.collect(name());
     args.collect(constants_.first_dtype);
     args.collect(needed());
+    args.collect(constants_.unread);
     for (const c10::IValue& constant : constants_.arguments) args.collect(constant, true);
     for (const Saved& saved : saved_) args.collect(saved.variable, saved.place.is_output);
   }
@@ -148,11 +173,12 @@ class DerivativeNode final : public autograd::Node {
       proxies.after(saved.variable);
     }
     for (size_t i = 0; i < call.arguments.size(); ++i) {
-      if (!call[i].isTensorList()) continue;
-      for (Tensor& element : call[i].toTensorVector()) {
+      const bool is_list = call[i].isTensorList();
+      if (!is_list && !call[i].isTensor()) continue;
+      for (Tensor& element : is_list ? call[i].toTensorVector() : Tensors{call.tensor(i)}) {
         proxies.before(element);
         tensors.push_back(element);
-        places.push_back({i, false, true});
+        places.push_back({i, false, is_list});
         proxies.after(element);
       }
       call.arguments[i] = Tensors();
@@ -194,7 +220,7 @@ class DerivativeNode final : public autograd::Node {
   }
 
   const Derivative& derivative_;
-  const int64_t lists_version_;
+  int64_t lists_version_;
   Call constants_;
   c10::SmallVector<Saved, 3> saved_;
 };
@@ -283,26 +309,13 @@ class AutogradKernel final : public c10::OperatorKernel {
   const Derivative& derivative_;
 };
 
-autograd::Edge running_edge() { return autograd::get_current_node()->next_edge(0); }
-
-class AccumulatingHook final : public autograd::FunctionPreHook {
- public:
-  using Function = Tensor (*)(const Tensor&, const Tensor&);
-  AccumulatingHook(Tensor& leaf, Function accumulated) : leaf_(leaf), accumulated_(accumulated) {}
-
-  Tensors operator()(const Tensors& grads) override {
-    if (!grads[0].defined()) return grads;
-    Tensors total{accumulated_(leaf_, grads[0])};
-    leaf_.mutable_grad().reset();
-    return total;
-  }
-
- private:
-  Tensor& leaf_;  // held by the node that holds this hook
-  Function accumulated_;
-};
-
 }  // namespace
+
+Tensor Call::tensor_or_zeros(size_t i) const {
+  const Tensor& kept = tensor(i);
+  if (!has(unread, i) || kept.layout() != at::kStrided) return kept;
+  return at::zeros({}, kept.options()).expand_symint(kept.sym_sizes().slice(1));
+}
 
 torch::CppFunction autograd_kernel(const Derivative& derivative) {
   return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<AutogradKernel>(derivative));
@@ -313,69 +326,9 @@ bool is_tracked(const c10::IValue& value) {
   return autograd::compute_requires_grad(tensor) || autograd::isFwGradDefined(tensor);
 }
 
-bool in_backward_pass() {
-  return autograd::get_current_node() && autograd::get_current_graph_task_id() >= 0;
-}
-
-Senders& senders_of_gradient() {
-  // The graph is scanned once for each pass, which then owns the result through a callback.
-  using Pass = std::map<std::pair<const autograd::Node*, uint32_t>, Senders>;
-  static std::map<int, std::weak_ptr<Pass>> passes;
-  static std::mutex passes_mutex;
-  const std::lock_guard<std::mutex> lock(passes_mutex);
-  std::weak_ptr<Pass>& known = passes[autograd::get_current_graph_task_id()];
-  std::shared_ptr<Pass> pass = known.lock();
-  if (!pass) {
-    known = pass = std::make_shared<Pass>();
-    autograd::Engine::get_default_engine().queue_callback([pass] {});
-    for (auto other = passes.begin(); other != passes.end();)
-      other = other->second.expired() ? passes.erase(other) : std::next(other);
-    for (const autograd::Node* node : *autograd::get_current_graph_task_nodes_in_graph()) {
-      const auto* ours = dynamic_cast<const DerivativeNode*>(node);
-      for (const autograd::Edge& edge : node->next_edges()) {
-        if (!is_sparse(edge)) continue;
-        Senders& senders = (*pass)[{edge.function.get(), edge.input_nr}];
-        ++senders.all;
-        senders.waiting += ours != nullptr && ours->sends_sparse() && &edge == &node->next_edge(0);
-      }
-    }
-  }
-  const autograd::Edge edge = running_edge();
-  return (*pass)[{edge.function.get(), edge.input_nr}];
-}
-
-at::TensorOptions options_of_gradient() {
-  const autograd::Edge edge = running_edge();
-  return edge.function->input_metadata(edge.input_nr).options();
-}
-
-bool checks_gradients_for_nan() {
-  return autograd::AnomalyMode::is_enabled() && autograd::AnomalyMode::should_check_nan();
-}
-
-bool sparse_gradient_reaches(std::string_view node_name) {
-  std::unordered_set<const autograd::Node*> seen;
-  for (autograd::edge_list edges{running_edge()}; !edges.empty();) {
-    const autograd::Edge edge = edges.back();
-    edges.pop_back();
-    const autograd::Node* node = edge.function.get();
-    if (!is_sparse(edge) || !seen.insert(node).second) continue;
-    if (node->name().rfind(node_name, 0) == 0) return true;
-    if (dynamic_cast<const DerivativeNode*>(node) == nullptr)
-      edges.insert(edges.end(), node->next_edges().begin(), node->next_edges().end());
-  }
-  return false;
-}
-
-void accumulate_in_leaf_with(AccumulatingHook::Function accumulated) {
-  auto* node = dynamic_cast<autograd::AccumulateGrad*>(running_edge().function.get());
-  if (node == nullptr) return;
-  static std::mutex hooks_mutex;
-  const std::lock_guard<std::mutex> lock(hooks_mutex);
-  for (const auto& hook : node->pre_hooks()) {
-    if (dynamic_cast<const AccumulatingHook*>(hook.get()) != nullptr) return;
-  }
-  node->add_pre_hook(std::make_unique<AccumulatingHook>(node->variable, accumulated));
+const Derivative* derivative_of(const autograd::Node* node) {
+  const auto* ours = dynamic_cast<const DerivativeNode*>(node);
+  return ours == nullptr ? nullptr : &ours->derivative();
 }
 
 }  // namespace gradops

@@ -1,4 +1,4 @@
-// How an operator states its derivatives. All use of autograd's internals is in derivative.cpp.
+// How an operator states its derivatives.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -26,9 +26,15 @@ struct Call {
   c10::SmallVector<Tensor, 2> outputs;
   at::ScalarType first_dtype{};  // of argument 0, saved or not
   uint32_t needed = ~0U;
+  // Arguments that no wanted gradient reads. A strided one has left an empty tensor of the shape
+  // [0, ...its own], and a sparse one what `save_pattern` gave.
+  uint32_t unread = 0;
 
   const c10::IValue& operator[](size_t i) const { return arguments[i]; }
   const Tensor& tensor(size_t i) const { return arguments[i].toTensor(); }
+  // For an operator that takes argument i whether it reads it or not. An unread one becomes zeros
+  // that take no memory.
+  Tensor tensor_or_zeros(size_t i) const;
   // Whether anything uses the gradient of argument i.
   bool needs(size_t i) const { return (needed >> i & 1) != 0; }
 };
@@ -50,33 +56,47 @@ struct Derivative {
   // If given, it may answer a call with other differentiable operators, by all the outputs.
   Tensors (*shortcut)(c10::ArrayRef<c10::IValue> arguments) = nullptr;
   uint32_t constant_outputs = 0;
-  // If given, what is saved in place of a sparse argument.
+  // If given, the saved arguments that the `wanted` gradients don't read, which are then not kept.
+  uint32_t (*unread)(Values arguments, uint32_t wanted) = nullptr;
+  // Saved as contiguous copies, for a caller who may overwrite them in any way.
+  uint32_t copied_arguments = 0;
+  // Activation checkpointing tells saved tensors apart by their order alone.
+  bool saves_last_first = false;
+  // If given, what is saved in place of a sparse argument that is read, and of one that is not.
   Tensor (*save_sparse)(const Tensor& argument) = nullptr;
+  Tensor (*save_pattern)(const Tensor& argument) = nullptr;
   // If given, it gets the gradient of a sparse first input, defined or not, and returns what the
   // engine gets.
   Tensor (*send_sparse)(const Tensor& grad) = nullptr;
+  // Whether `vjp` only reads the indices of a sparse gradient, and hands them to nobody.
+  bool borrows_indices = false;
 };
+
+// The derivative with one of its optional members set.
+template <class Member, class Value>
+Derivative with(Derivative derivative, Member Derivative::* member, Value value) noexcept {
+  derivative.*member = value;
+  return derivative;
+}
+
+// For `unread`: the gradient of each factor of a product reads only the other factor.
+inline uint32_t unread_factors(Values /*arguments*/, uint32_t wanted) {
+  return (wanted & positions(1) ? 0 : positions(0)) | (wanted & positions(0) ? 0 : positions(1));
+}
+
+// For `unread`: a backward operator is linear in its first argument, the upstream gradient, whose
+// own gradient therefore does not read it.
+inline uint32_t unread_upstream(Values /*arguments*/, uint32_t wanted) {
+  return wanted == positions(0) ? positions(0) : 0;
+}
 
 torch::CppFunction autograd_kernel(const Derivative& derivative);
 
 // Whether `value` is a tensor that either mode of autograd follows.
 bool is_tracked(const c10::IValue& value);
 
-// These concern the gradient that the running node of a backward pass returns for its first input,
-// which is sparse.
-bool in_backward_pass();
-struct Senders {
-  int all = 0;      // nodes of this pass that may still give the engine a gradient for that input
-  int waiting = 0;  // those among them that have yet to call their `send_sparse`
-  Tensor withheld;  // what the earlier of those left for the last to send
-};
-Senders& senders_of_gradient();
-at::TensorOptions options_of_gradient();
-bool checks_gradients_for_nan();
-// Whether PyTorch's own sparse operators will pass it on to a node whose name begins so.
-bool sparse_gradient_reaches(std::string_view node_name);
-// If the input is a leaf, its `.grad` will be replaced by what `accumulated` returns.
-void accumulate_in_leaf_with(Tensor (*accumulated)(const Tensor& leaf, const Tensor& fresh));
+// Null unless one of our operators made the node.
+const Derivative* derivative_of(const torch::autograd::Node* node);
 
 // Makes the new strided tensor `alias` a view of `base`, which `take` can take from it again.
 // Autograd then follows a change to either in place, or raises.

@@ -4,7 +4,6 @@
 #include "cpu/common/engines.h"
 #include "ops/framework/cards.h"
 #include "ops/index/build_pattern.h"
-#include "ops/sparse/checked_lines.h"
 
 #ifdef GRADOPS_WITH_CUDA
 #include <c10/cuda/CUDACachingAllocator.h>
@@ -79,6 +78,7 @@ void run_on(c10::Device device, const WithStrips<AttentionGradView>& call) {
   run_on_cuda(device, call);
 }
 void run_on(c10::Device device, const LineCheckView& view) { run_on_cuda(device, view); }
+void run_on(c10::Device device, const ComparisonView& view) { run_on_cuda(device, view); }
 
 bool mixes_dtypes(c10::Device device) { return device.is_cuda(); }
 

@@ -3,6 +3,8 @@
 
 #include <c10/core/Device.h>
 
+#include "core/index/comparison.h"
+#include "core/index/line_check.h"
 #include "core/index/match.h"
 #include "core/pattern/attention.h"
 #include "core/pattern/products.h"
@@ -23,6 +25,8 @@ void run_on(c10::Device device, const AttentionView& view);
 void run_on(c10::Device device, const AttentionGradView& view);
 // For CUDA alone.
 void run_on(c10::Device device, const PlanView& view);
+void run_on(c10::Device device, const LineCheckView& view);
+void run_on(c10::Device device, const ComparisonView& view);
 
 // Whether the slice engine takes a 16-bit slice input, and converts between 16 bits and float32.
 bool mixes_dtypes(c10::Device device);

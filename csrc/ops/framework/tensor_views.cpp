@@ -1,7 +1,5 @@
 #include "ops/framework/tensor_views.h"
 
-#include "ops/framework/lazy_copy.h"
-
 namespace gradops {
 
 Dtype dtype_of(const Tensor& tensor) {
@@ -18,7 +16,6 @@ at::ScalarType accumulation_dtype(const Tensor& tensor) {
 }
 
 IndexArray index_array(const Tensor& contiguous) {
-  keep_address_if_captured(contiguous);
   return {contiguous.const_data_ptr(), contiguous.scalar_type() == at::kLong};
 }
 

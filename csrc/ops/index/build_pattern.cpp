@@ -5,6 +5,7 @@
 #include <ATen/ops/zeros.h>
 #include <c10/core/InferenceMode.h>
 
+#include "ops/attention/seal.h"
 #include "ops/framework/checks.h"
 #include "ops/framework/operators.h"
 #include "ops/framework/tensor_views.h"
@@ -37,11 +38,12 @@ IndexResult result_in(const Tensor& array) {
 
 // `row` holds offsets if `compressed`. With `loops`, see GroupingView's spare line. With `reports`,
 // a seventh result holds its findings, and a GPU leaves a malformed index for the caller to raise.
+// With `seals`, the caller hands the arrays to nobody; see seal.h.
 std::vector<Tensor> build_pattern(const Tensor& row, const Tensor& col, c10::SymInt rows,
                                   c10::SymInt cols, bool compressed,
                                   std::optional<c10::SymInt> loops, bool reports,
                                   std::string_view op, std::string_view row_name,
-                                  std::string_view col_name) {
+                                  std::string_view col_name, bool seals) {
   const Checks check("_build_pattern");
   check.index_vector({"row", row}, {"row", row});
   check.index_vector({"col", col}, {"row", row});
@@ -89,6 +91,10 @@ std::vector<Tensor> build_pattern(const Tensor& row, const Tensor& col, c10::Sym
   run_on(row.device(), view);
   if (row.is_cpu() && (*view.findings & kFoundMalformed) != 0)
     raise_first_malformed(view, {op, {row_name, col_name}});
+  if (seals) {
+    seal(results[0]);
+    seal(results[3]);
+  }
   return results;
 }
 
@@ -99,14 +105,15 @@ const Operator<decltype(build_pattern)> kBuildPattern("gradops::_build_pattern")
 std::vector<Tensor> build_compressed(const Tensor& offsets, const Tensor& col,
                                      const c10::SymInt& rows, const c10::SymInt& cols) {
   return kBuildPattern(offsets, col, rows, cols, true, std::nullopt, false, "transpose", "offsets",
-                       "col");
+                       "col", false);
 }
 
 TORCH_LIBRARY_FRAGMENT(gradops, library) {
   define_without_derivative(
       library,
       "_build_pattern(Tensor row, Tensor col, SymInt rows, SymInt cols, bool compressed, "
-      "SymInt? loops, bool reports, str op, str row_name, str col_name) -> Tensor[]",
+      "SymInt? loops, bool reports, str op, str row_name, str col_name, bool seals=False) -> "
+      "Tensor[]",
       build_pattern);
 }
 

@@ -181,12 +181,13 @@ Tensors packed_vjp(const Call& call, const Tensors& grads) {
   Tensor out_grad = upstream(0);
   const Tensor weights_grad = upstream(1);
   const PlainBackward is_plain({out_grad, weights_grad});
+  Tensors results(kPattern);
+  if (out_grad.defined() && call.needs(kOutBias))
+    results[kOutBias] = is_plain ? column_sums(out_grad) : out_grad.sum(0);
+  if (call.needed == positions(kOutBias)) return results;
   const PackedCall packed(call.arguments);
   const Tensor& matrix = packed.packed;
-  Tensors results(kPattern);
   if (out_grad.defined()) {
-    if (call.needs(kOutBias))
-      results[kOutBias] = is_plain ? column_sums(out_grad) : out_grad.sum(0);
     out_grad = out_grad.to(matrix.scalar_type());
     if (packed.spare) {
       // The spare row of the packed matrix holds zeros.
@@ -211,9 +212,19 @@ Tensors packed_vjp(const Call& call, const Tensors& grads) {
   return results;
 }
 
-const Derivative kDerivative{"GradopsPackedAttentionBackward", kPattern,
-                             positions(kPacked, kEntryBias, kEdge, kAttVector, kSeed), positions(),
-                             packed_vjp};
+uint32_t unread_by_bias(Values /*arguments*/, uint32_t wanted) {
+  return wanted == positions(kOutBias) ? ~0U : 0;
+}
+
+const Derivative kDerivative{"GradopsPackedAttentionBackward",
+                             kPattern,
+                             positions(kPacked, kEntryBias, kEdge, kAttVector, kSeed),
+                             positions(),
+                             packed_vjp,
+                             nullptr,
+                             nullptr,
+                             positions(),
+                             unread_by_bias};
 
 }  // namespace
 

@@ -70,7 +70,7 @@ class Maps {
                Tensors& results) const {
     c10::SymInt row = 0;
     for (size_t i = 0; !scores_only_ && i < weights_.size(); ++i) {
-      const c10::SymInt rows = weights_[i].sym_size(0);
+      const c10::SymInt rows = weights_[i].sym_size(-2);
       if (call.needs(first + i)) results[first + i] = stacked.narrow_symint(0, row, rows);
       row += rows;
     }
@@ -107,7 +107,7 @@ class Maps {
   bool scores_only_;
 };
 
-// Returns the stacked weights too, unless they are the first argument's, to save a launch later.
+// Returns the stacked weights too if the gradient of `x` would have to stack them again.
 void project(const c10::OperatorHandle&, torch::jit::Stack* stack) {
   const WithoutAutocast exact_dtypes;
   const Values arguments = torch::jit::last(*stack, kProjectionArguments);
@@ -133,17 +133,17 @@ void project(const c10::OperatorHandle&, torch::jit::Stack* stack) {
     at::mm_out(product, x, weights.t());
   }
   if (spare) packed[rows].zero_();
-  if (weights.is_same(arguments[kWeights].toTensor())) weights = Tensor();
+  if (weights.is_same(arguments[kWeights].toTensor()) || !x.requires_grad()) weights = Tensor();
   torch::jit::drop(*stack, kProjectionArguments);
   torch::jit::push(*stack, packed, weights);
 }
 
 Tensors project_vjp(const Call& call, const Tensors& grads) {
-  const Tensor& x = call.tensor(kX);
+  const Tensor& x = call.tensor(kX);  // which may be unread, and then has a leading dim of 0
   const Maps maps(call.arguments);
   Tensor grad = strided_grad(grads[0]);
   const PlainBackward is_plain(grad);
-  if (call[kSpareColumns].toBool()) grad = grad.narrow_symint(0, 0, x.sym_size(0));
+  if (call[kSpareColumns].toBool()) grad = grad.narrow_symint(0, 0, x.sym_size(-2));
   Tensors results(kScoresOnly);
   if (call.needs(kX)) {
     const Tensor& saved = call.outputs[1];
@@ -161,6 +161,15 @@ Tensors project_vjp(const Call& call, const Tensors& grads) {
   return results;
 }
 
+uint32_t unread_by_maps(Values arguments, uint32_t wanted) {
+  const bool of_maps = (wanted & (positions(kBiases) - positions(kWeights))) != 0;
+  uint32_t unread = of_maps ? 0 : positions(kX);
+  if ((wanted & positions(kX)) != 0) return unread;
+  // The scores are a product of the first map with the vectors `att`.
+  const bool unfolds = of_maps && arguments[kAtts].isTensor();
+  return unread | (positions(kAtts) - positions(unfolds ? kWeights + 1 : kWeights));
+}
+
 const Derivative kProjectionDerivative{"GradopsProjectBackward",
                                        kScoresOnly,
                                        positions(kBiases) - 1,
@@ -168,7 +177,8 @@ const Derivative kProjectionDerivative{"GradopsProjectBackward",
                                        project_vjp,
                                        nullptr,
                                        nullptr,
-                                       positions(1)};
+                                       positions(1),
+                                       unread_by_maps};
 
 }  // namespace
 

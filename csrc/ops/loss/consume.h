@@ -8,8 +8,8 @@ namespace gradops {
 // A tensor like `tensor` that has taken its memory. Whatever then reads or writes through `tensor`,
 // or through any view or alias of it, raises with `message`.
 //
-// Undefined, with nothing changed, if the memory holds more than `tensor`, or if a use of it could
-// go unnoticed: by NumPy, by another owner, or by the replay of a CUDA graph.
+// Undefined, with nothing changed, if the memory holds more than `tensor` or has another owner:
+// NumPy, another process, or a CUDA graph.
 at::Tensor consume(const at::Tensor& tensor, const char* message);
 
 }  // namespace gradops

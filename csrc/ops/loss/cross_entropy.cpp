@@ -22,7 +22,7 @@ using at::Reduction::None;
 
 // Returns the loss, the two numbers for each slice that the gradient needs, and the sum of the
 // targets' weights, which is empty without a reduction. With `widens` the loss is not rounded to 16
-// bits.
+// bits. Exported programs pass the last argument, which counts for nothing: they never overwrite.
 std::tuple<Tensor, Tensor, Tensor, Tensor> loss_kernel(const Tensor& input, const Tensor& target,
                                                        const OptionalTensor& weight,
                                                        int64_t ignore_index, int64_t reduction,
@@ -153,8 +153,12 @@ Gradient of_loss(const Call& call, const Tensor& grad) {
 }
 
 Tensors loss_vjp(const Call& call, const Tensors& grads) {
+  return {of_loss(call, strided_grad(grads[0]))()};
+}
+
+Tensors overwriting_vjp(const Call& call, const Tensors& grads) {
   Gradient gradient = of_loss(call, strided_grad(grads[0]));
-  if (!call[7].toBool() || !PlainBackward({gradient.grad, gradient.input})) return {gradient()};
+  if (!PlainBackward({gradient.grad, gradient.input})) return {gradient()};
   const Tensor heir = consume(
       gradient.input,
       "torch_gradops: cross_entropy has written its gradient over these logits. Use them before "
@@ -188,16 +192,17 @@ const Derivative kLossDerivative{"GradopsCrossEntropyBackward",
                                  refuse_learned_weight<2>,
                                  positions(1, 2, 3)};
 
+const Derivative kOverwritingDerivative = with(kLossDerivative, &Derivative::vjp, overwriting_vjp);
+
 Gradient of_gradient(const Call& call) {
-  return {call.tensor(0),
-          call.tensor(1),
-          call.tensor(2),
-          call[3].toOptional<Tensor>(),
-          call.tensor(4),
-          call.tensor(5),
-          call[6].toOptional<Tensor>(),
-          call[7].toInt(),
-          call[8].toDouble()};
+  return {call.tensor_or_zeros(0),      call.tensor(1),  call.tensor(2),
+          call[3].toOptional<Tensor>(), call.tensor(4),  call.tensor(5),
+          call[6].toOptional<Tensor>(), call[7].toInt(), call[8].toDouble()};
+}
+
+// The curvature takes the softmax anew, and so reads neither `maximum` nor `excess`.
+uint32_t unread_by_gradient(Values arguments, uint32_t wanted) {
+  return wanted == positions(1) ? positions(4, 5) : unread_upstream(arguments, wanted);
 }
 
 const Derivative kGradientDerivative{"GradopsCrossEntropyGradBackward",
@@ -223,7 +228,11 @@ const Derivative kGradientDerivative{"GradopsCrossEntropyGradBackward",
                                        linear.input = wide(linear.input);
                                        return {linear() + gradient.curvature(tangents[1])};
                                      },
-                                     refuse_learned_weight<3>};
+                                     refuse_learned_weight<3>,
+                                     positions(),
+                                     unread_by_gradient};
+
+}  // namespace
 
 Tensor cross_entropy_grad(const Tensor& grad, const Tensor& input, const Tensor& target,
                           const OptionalTensor& weight, int64_t ignore_index,
@@ -241,8 +250,6 @@ Tensor cross_entropy_grad(const Tensor& grad, const Tensor& input, const Tensor&
   return Gradient{grad, input, target, weight, maximum, excess, divisor, ignore_index, smoothing}();
 }
 
-}  // namespace
-
 Tensor cross_entropy(const Tensor& input, const Tensor& target, const OptionalTensor& weight,
                      int64_t ignore_index, int64_t reduction, double label_smoothing) {
   return std::get<0>(
@@ -250,12 +257,12 @@ Tensor cross_entropy(const Tensor& input, const Tensor& target, const OptionalTe
 }
 
 TORCH_LIBRARY_FRAGMENT(gradops, library) {
-  define(
-      library,
-      "_cross_entropy(Tensor input, Tensor target, Tensor? weight, int ignore_index, int "
-      "reduction, float label_smoothing, bool widens, bool inplace_backward) -> (Tensor, Tensor, "
-      "Tensor, Tensor)",
-      loss_kernel, kLossDerivative);
+  const char* const arguments =
+      "(Tensor input, Tensor target, Tensor? weight, int ignore_index, int reduction, float "
+      "label_smoothing, bool widens, bool inplace_backward) -> (Tensor, Tensor, Tensor, Tensor)";
+  define(library, c10::str("_cross_entropy", arguments).c_str(), loss_kernel, kLossDerivative);
+  define(library, c10::str("_overwriting_cross_entropy", arguments).c_str(), loss_kernel,
+         kOverwritingDerivative);
   define(library,
          "_cross_entropy_grad(Tensor grad, Tensor input, Tensor target, Tensor? weight, Tensor "
          "maximum, Tensor excess, Tensor? divisor, int ignore_index, float label_smoothing, int "

@@ -108,6 +108,8 @@ struct Joined {
   Tensor moved, input;
 };
 
+}  // namespace
+
 Tensor logsumexp_grad(const Tensor& grad, const Tensor& input, at::IntArrayRef dims, bool keepdim) {
   const Checks check("logsumexp_grad");
   const Joined joined(check, input, dims, keepdim);
@@ -118,8 +120,6 @@ Tensor logsumexp_grad(const Tensor& grad, const Tensor& input, at::IntArrayRef d
   return joined.apart(
       kLogSumExpGrad(grad.reshape_symint(sum.sym_sizes()), joined.input, maximum, sum, joined.dim));
 }
-
-}  // namespace
 
 Tensor logsumexp(const Tensor& input, at::IntArrayRef dims, bool keepdim) {
   const Joined joined(Checks("logsumexp"), input, dims, keepdim);

@@ -52,7 +52,10 @@ class LogSumExpDerivatives {
             [](const Call& call, const Tensors& tangents) -> Tensors {
               const LogSumExpDerivatives at(call);
               return {at.gradient(tangents[0]) + at.curvature(call.tensor(0), tangents[1])};
-            }};
+            },
+            nullptr,
+            positions(),
+            unread_upstream};
   }
 
  private:

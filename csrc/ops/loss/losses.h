@@ -10,7 +10,11 @@ namespace gradops {
 // `reduction` is an at::Reduction.
 Tensor cross_entropy(const Tensor& input, const Tensor& target, const std::optional<Tensor>& weight,
                      int64_t ignore_index, int64_t reduction, double label_smoothing);
+Tensor cross_entropy_grad(const Tensor& grad, const Tensor& input, const Tensor& target,
+                          const std::optional<Tensor>& weight, int64_t ignore_index,
+                          std::string_view reduction, double label_smoothing);
 
 Tensor logsumexp(const Tensor& input, at::IntArrayRef dims, bool keepdim);
+Tensor logsumexp_grad(const Tensor& grad, const Tensor& input, at::IntArrayRef dims, bool keepdim);
 
 }  // namespace gradops

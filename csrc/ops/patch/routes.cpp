@@ -1,5 +1,8 @@
 #include "ops/patch/routes.h"
 
+#include <ATen/SavedTensorHooks.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+
 #include <list>
 
 #include "ops/framework/cards.h"
@@ -13,7 +16,10 @@ struct Silence final : c10::WarningHandler {
   void process(const c10::Warning& /*warning*/) override {}
 };
 
-// Not safe while another thread runs one of the operators.
+// Tests set it to 0, to reach the kernels with small tensors.
+int64_t least_gpu_elements = 1 << 24;
+
+// The kernels hold no state, so a call that is running in another thread loses nothing by this.
 void route_stock(bool on) {
   using Key = c10::DispatchKey;
   // Never destroyed, because the dispatcher may go first.
@@ -25,11 +31,14 @@ void route_stock(bool on) {
   const auto library = [](Key key) -> torch::Library& {
     return libraries.emplace_back(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
   };
-  route_sparse_functions(library(Key::CompositeImplicitAutograd));
+  torch::Library& composite = library(Key::CompositeImplicitAutograd);
+  route_sparse_softmaxes(composite);
+  route_sparse_mm(composite);
+  route_cross_entropy(composite);
   const auto route = [&](Key autograd_key, Key device_key) {
     torch::Library &autograd = library(autograd_key), &device = library(device_key);
     route_products(autograd);
-    route_losses(autograd, device);
+    route_logsumexp(autograd);
     route_softmax_gradients(device);
   };
   route(Key::AutogradCPU, Key::CPU);
@@ -50,13 +59,26 @@ bool is_plain(const Tensor& tensor) {
   return (tensor.key_set() | kPlain) == kPlain && stands_in_on(tensor.device());
 }
 
-Tensor routed_mm(const Tensor& mat, const Tensor& other) {
-  static const Operator<Tensor(const Tensor&, const Tensor&)> kMm("gradops::_mm");
-  return kMm(mat, other);
+bool is_traced() {
+  using Key = c10::impl::TorchDispatchModeKey;
+  const auto is_on = [](Key key) { return c10::impl::TorchDispatchModeTLS::get_mode(key); };
+  return c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer) ||
+         c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::PreDispatch) ||
+         is_on(Key::PROXY) || is_on(Key::FAKE) || is_on(Key::FUNCTIONAL);
+}
+
+bool is_watched() { return c10::impl::TorchDispatchModeTLS::stack_len() > 0 || is_traced(); }
+
+bool has_saved_tensor_hooks() { return at::SavedTensorDefaultHooks::get_hooks().has_value(); }
+
+bool is_bound_by_launches(const Tensor& tensor) {
+  return tensor.is_cuda() && tensor.numel() < least_gpu_elements;
 }
 
 TORCH_LIBRARY_FRAGMENT(gradops, library) {
   library.def("_route_stock(bool on) -> ()", route_stock);
+  library.def("_exchange_least_rerouted(int elements) -> int",
+              [](int64_t elements) { return std::exchange(least_gpu_elements, elements); });
 }
 
 }  // namespace gradops

@@ -1,10 +1,10 @@
 // Takes cross-entropy and log-sum-exp. Whatever PyTorch would refuse is left for it to refuse.
-#include <ATen/SavedTensorHooks.h>
-#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/cross_entropy_loss_native.h>
 #include <ATen/ops/logsumexp_ops.h>
+#include <torch/csrc/autograd/functions/utils.h>
 
+#include "ops/framework/operators.h"
 #include "ops/loss/class_targets.h"
 #include "ops/loss/losses.h"
 #include "ops/patch/routes.h"
@@ -12,12 +12,39 @@
 namespace gradops {
 namespace {
 
-// Activation checkpointing runs a call again, perhaps on the other side of a patch, and would hand
-// the tensors that one formula saves to the other's backward pass. It works through such hooks.
+// The backward passes work each slice's maximum and sum out again, because PyTorch keeps no such
+// numbers.
+const Derivative kEntropyStandInDerivative = with(
+    Derivative{"GradopsCrossEntropyBackward", 1, positions(0, 1, 2), positions(),
+               [](const Call& call, const Tensors& grads) -> Tensors {
+                 constexpr const char* kReductions[] = {"none", "mean", "sum"};
+                 return {cross_entropy_grad(strided_grad(grads[0]), call.tensor(0), call.tensor(1),
+                                            call[2].toOptional<Tensor>(), call[3].toInt(),
+                                            kReductions[call[4].toInt()], call[5].toDouble())};
+               }},
+    // PyTorch saves log-probabilities of its own, so a program may go on to change the logits.
+    &Derivative::copied_arguments, positions(0));
+
+const Derivative kLogSumExpStandInDerivative{
+    "GradopsLogsumexpBackward", 1, positions(0), positions(),
+    [](const Call& call, const Tensors& grads) -> Tensors {
+      return {logsumexp_grad(strided_grad(grads[0]), call.tensor(0), call[1].toIntVector(),
+                             call[2].toBool())};
+    }};
+
+const Operator<decltype(cross_entropy)> kEntropyStandIn("gradops::_cross_entropy_stand_in");
+const Operator<decltype(logsumexp)> kLogSumExpStandIn("gradops::_logsumexp_stand_in");
+
 bool takes_input(const Tensor& input) {
-  return is_plain_strided(input) && !at::isTensorSubclassLike(input) &&
+  return !is_watched() && !has_saved_tensor_hooks() && is_plain_strided(input) &&
          is_float(input.scalar_type()) && input.numel() > 0 &&
-         !at::SavedTensorDefaultHooks::get_hooks().has_value();
+         !torch::autograd::isFwGradDefined(input);
+}
+
+// The kernels take up to four numbers for each slice, where PyTorch takes a second slice.
+bool saves_memory(const Tensor& input, int64_t slice_length) {
+  const auto number_bytes = static_cast<int64_t>(c10::elementSize(accumulation_dtype(input)));
+  return slice_length * input.element_size() >= 4 * number_bytes;
 }
 
 bool takes_targets(const Tensor& input, const Tensor& target) {
@@ -44,38 +71,59 @@ Tensor cross_entropy_route(const Tensor& input, const Tensor& target,
                            const std::optional<Tensor>& weight, int64_t reduction,
                            c10::SymInt ignore_index, double smoothing) {
   const bool is_weighted = weight && weight->defined();
-  if (takes_input(input) && takes_targets(input, target) &&
-      (!is_weighted || takes_weight(input, *weight)) && smoothing >= 0 && smoothing <= 1) {
-    return cross_entropy(input, target, is_weighted ? weight : std::nullopt,
-                         ignore_index.expect_int(), reduction, smoothing);
+  if (takes_input(input) && !is_bound_by_launches(input) && takes_targets(input, target) &&
+      saves_memory(input, input.size(class_dim(input))) &&
+      (!is_weighted || takes_weight(input, *weight)) && smoothing >= 0 && smoothing <= 1 &&
+      reduction >= 0 && reduction < at::Reduction::END) {
+    return kEntropyStandIn(input, target, is_weighted ? weight : std::nullopt,
+                           ignore_index.expect_int(), reduction, smoothing);
   }
   return at::native::cross_entropy_loss_symint(input, target, weight, reduction,
                                                std::move(ignore_index), smoothing);
 }
 
-bool names_distinct_dims(const Tensor& input, at::IntArrayRef dims) {
-  uint64_t named = 0;
+// The number of elements along `dims`, or 0 unless they are distinct and join without a copy.
+int64_t joined_length(const Tensor& input, at::IntArrayRef dims) {
+  c10::DimVector sorted;
   for (const int64_t dim : dims) {
-    if (dim < -input.dim() || dim >= input.dim() || input.dim() > 64) return false;
-    named |= uint64_t{1} << (dim < 0 ? dim + input.dim() : dim);
+    if (dim < -input.dim() || dim >= input.dim()) return 0;
+    sorted.push_back(dim < 0 ? dim + input.dim() : dim);
   }
-  return !dims.empty() && __builtin_popcountll(named) == static_cast<int>(dims.size());
+  if (sorted.empty()) return 0;
+  std::sort(sorted.begin(), sorted.end());
+  int64_t length = input.size(sorted[0]);
+  for (size_t i = 1; i < sorted.size(); ++i) {
+    const int64_t outer = sorted[i - 1], inner = sorted[i];
+    if (outer == inner || input.stride(outer) != input.stride(inner) * input.size(inner)) return 0;
+    length *= input.size(inner);
+  }
+  return length;
 }
 
 Tensor logsumexp_route(c10::DispatchKeySet keys, const Tensor& input, at::IntArrayRef dims,
                        bool keepdim) {
-  if (takes_input(input) && names_distinct_dims(input, dims))
-    return gradops::logsumexp(input, dims, keepdim);
+  if (takes_input(input) && saves_memory(input, joined_length(input, dims)))
+    return kLogSumExpStandIn(input, dims, keepdim);
   return stock_autograd<at::_ops::logsumexp>(keys, input, dims, keepdim);
 }
 
 }  // namespace
 
-void route_losses(torch::Library& autograd, torch::Library& device) {
-  // Inference mode skips the autograd key.
-  for (torch::Library* library : {&autograd, &device})
-    library->impl("cross_entropy_loss", TORCH_FN(cross_entropy_route));
+void route_cross_entropy(torch::Library& composite) {
+  composite.impl("cross_entropy_loss", TORCH_FN(cross_entropy_route));
+}
+
+void route_logsumexp(torch::Library& autograd) {
   autograd.impl("logsumexp", TORCH_FN(logsumexp_route));
+}
+
+TORCH_LIBRARY_FRAGMENT(gradops, library) {
+  define(library,
+         "_cross_entropy_stand_in(Tensor input, Tensor target, Tensor? weight, int ignore_index, "
+         "int reduction, float label_smoothing) -> Tensor",
+         cross_entropy, kEntropyStandInDerivative);
+  define(library, "_logsumexp_stand_in(Tensor input, int[] dim, bool keepdim) -> Tensor", logsumexp,
+         kLogSumExpStandInDerivative);
 }
 
 }  // namespace gradops

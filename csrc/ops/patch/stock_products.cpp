@@ -1,40 +1,109 @@
-// Takes `@` and `matmul` of a sparse tensor that one of these operators made.
+// Takes torch.sparse.mm, and `@` and `matmul` of a sparse tensor that one of these operators made.
 //
-// They end in aten::mm or aten::mv, whose autograd kernels record a gradient of rows × columns.
-// Sparse and strided tensors share their autograd keys, and the sparse keys come only after that
-// record.
+// The last two end in aten::mm or aten::mv, whose autograd kernels record a gradient of rows ×
+// columns. Sparse and strided tensors share their autograd keys, and the sparse keys come only
+// after that record.
+#include <ATen/autocast_mode.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/_sparse_mm_native.h>
 #include <ATen/ops/mm_ops.h>
 #include <ATen/ops/mv_ops.h>
 #include <torch/csrc/autograd/function.h>
 
 #include "ops/framework/operators.h"
 #include "ops/patch/routes.h"
+#include "ops/sparse/sparse_gradient.h"
+#include "ops/sparse/sparse_mv.h"
 
 namespace gradops {
 namespace {
 
 using Key = c10::DispatchKey;
+using Product = Operator<Tensor(const Tensor&, const Tensor&)>;
+
+const Product kProduct("gradops::_mm"), kVectorProduct("gradops::_mv"),
+    kSparseMmStandIn("gradops::_sparse_mm_stand_in"), kMmStandIn("gradops::_mm_stand_in"),
+    kMvStandIn("gradops::_mv_stand_in");
+
+Tensor product_kernel(const Tensor& mat, const Tensor& other) {
+  return (other.dim() == 1 ? kVectorProduct : kProduct)(mat, other);
+}
+
+// Under autocast the other two may have another dtype than `mat`.
+Tensors product_vjp(const Call& call, const Tensors& grads) {
+  const Tensor& mat = call.tensor(0);
+  const at::ScalarType type = mat.scalar_type();
+  return sparse_mv_grad(Checks("mm_grad"), strided_grad(grads[0]).to(type), mat,
+                        call.needs(0) ? call.tensor(1).to(type) : Tensor(),
+                        {call.needs(0), call.needs(1)});
+}
+
+// Each stand-in saves the very tensors that PyTorch's operator does, in the same order.
+Derivative product_derivative(uint32_t (*unread)(Values, uint32_t), bool last_first) noexcept {
+  Derivative derivative =
+      with_sparse_arguments({"GradopsMmBackward", 2, positions(0, 1), positions(), product_vjp});
+  derivative.unread = unread;
+  derivative.saves_last_first = last_first;
+  return derivative;
+}
+
+const Derivative kSparseMmDerivative = product_derivative(
+    [](Values arguments, uint32_t wanted) {
+      return unread_factors(arguments, wanted) & positions(1);
+    },
+    false);
+const Derivative kMmDerivative = product_derivative(unread_factors, true);
+const Derivative kMvStandInDerivative = product_derivative(unread_factors, false);
+
+// What PyTorch can't do stays ours under a mode that is not a trace. It has few sparse products in
+// 16 bits, and no gradient for CSC.
+bool must_stay_stock(const Tensor& mat) {
+  const bool stock_has_it = !c10::isReducedFloatingType(mat.scalar_type()) &&
+                            !(mat.layout() == at::kSparseCsc && mat.requires_grad());
+  return stock_has_it ? is_watched() : is_traced();
+}
 
 // Our nodes read a gradient only at the stored entries, so no result changes.
 bool is_ours(const Tensor& mat, const Tensor& other, int64_t other_dims) {
-  if (!is_plain(mat) || !is_plain_strided(other)) return false;
-  const bool fits = mat.dim() == 2 && mat.dense_dim() == 0 && other.dim() == other_dims &&
-                    mat.scalar_type() == other.scalar_type();
-  const torch::autograd::Node* maker = fits ? mat.grad_fn().get() : nullptr;
+  const torch::autograd::Node* maker = mat.grad_fn().get();
   // Autocast has already put its cast between.
   if (maker != nullptr && maker->name() == "ToCopyBackward0")
     maker = maker->next_edge(0).function.get();
-  return maker != nullptr && maker->name().rfind("Gradops", 0) == 0;
+  return derivative_of(maker) != nullptr && is_plain_sparse(mat) && is_plain_strided(other) &&
+         !must_stay_stock(mat) && mat.dim() == 2 && mat.dense_dim() == 0 &&
+         other.dim() == other_dims && mat.scalar_type() == other.scalar_type();
 }
 
 template <class Stock, int64_t kOtherDims>
 Tensor product_route(c10::DispatchKeySet keys, const Tensor& mat, const Tensor& other) {
   if (C10_UNLIKELY(keys.has(Key::Sparse) || keys.has(Key::SparseCsr)) &&
       is_ours(mat, other, kOtherDims)) {
-    return kOtherDims == 2 ? routed_mm(mat, other) : routed_mm(mat, other.unsqueeze(1)).squeeze(1);
+    return (kOtherDims == 2 ? kMmStandIn : kMvStandIn)(mat, other);
   }
   return stock_autograd<Stock>(keys, mat, other);
+}
+
+bool is_matrix_of_numbers(const Tensor& tensor) {
+  const at::ScalarType type = tensor.scalar_type();
+  return tensor.dim() == 2 &&
+         (is_float(type) || type == at::kComplexFloat || type == at::kComplexDouble);
+}
+
+// For a constant CSR or CSC matrix, PyTorch's product is as fast and takes no scratch memory.
+bool stock_is_leaner(const Tensor& mat) {
+  const bool is_narrow = c10::isReducedFloatingType(mat.scalar_type()) ||
+                         at::autocast::is_autocast_enabled(mat.device().type());
+  return !mat.is_sparse() && !is_tracked(mat) &&
+         (!is_narrow || (mat.is_cuda() && mat.layout() == at::kSparseCsr));
+}
+
+Tensor sparse_mm_route(const Tensor& mat, const Tensor& other) {
+  if (is_plain_sparse(mat) && is_plain_strided(other) && is_matrix_of_numbers(mat) &&
+      is_matrix_of_numbers(other) && !must_stay_stock(mat) && !stock_is_leaner(mat) &&
+      mat.dense_dim() == 0) {
+    return kSparseMmStandIn(mat, other);
+  }
+  return at::native::_sparse_mm(mat, other);
 }
 
 }  // namespace
@@ -42,6 +111,19 @@ Tensor product_route(c10::DispatchKeySet keys, const Tensor& mat, const Tensor& 
 void route_products(torch::Library& autograd) {
   autograd.impl("mm", TORCH_FN((product_route<at::_ops::mm, 2>)));
   autograd.impl("mv", TORCH_FN((product_route<at::_ops::mv, 1>)));
+}
+
+void route_sparse_mm(torch::Library& composite) {
+  composite.impl("_sparse_mm", TORCH_FN(sparse_mm_route));
+}
+
+TORCH_LIBRARY_FRAGMENT(gradops, library) {
+  define(library, "_sparse_mm_stand_in(Tensor mat, Tensor other) -> Tensor", product_kernel,
+         kSparseMmDerivative);
+  define(library, "_mm_stand_in(Tensor mat, Tensor other) -> Tensor", product_kernel,
+         kMmDerivative);
+  define(library, "_mv_stand_in(Tensor mat, Tensor other) -> Tensor", product_kernel,
+         kMvStandInDerivative);
 }
 
 }  // namespace gradops

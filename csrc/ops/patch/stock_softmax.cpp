@@ -28,10 +28,12 @@ Tensor stock_gradient(const Tensor& grad, const Tensor& out, int64_t dim, at::Sc
 
 // On the CPU, PyTorch's loop is as fast along contiguous rows, and faster while they are cached. It
 // has more to set up for each row, and its running sums lose the small terms of a long one.
-bool stock_is_faster(const Tensor& grad, const Tensor& out, int64_t dim) {
+// On a GPU its log-softmax of such rows is one kernel too, which costs the host less.
+bool stock_is_faster(const Tensor& grad, const Tensor& out, int64_t dim, bool log) {
   constexpr int64_t kShortRow = 64, kLongRow = 8192;
-  return out.is_cpu() && (dim == -1 || dim == out.dim() - 1) && out.size(-1) > kShortRow &&
-         out.size(-1) <= kLongRow && out.is_contiguous() && grad.is_contiguous();
+  return (dim == -1 || dim == out.dim() - 1) && out.size(-1) <= kLongRow &&
+         (out.is_cpu() ? out.size(-1) > kShortRow : log && is_bound_by_launches(out)) &&
+         out.is_contiguous() && grad.is_contiguous();
 }
 
 template <bool kLog>
@@ -42,7 +44,7 @@ Tensor softmax_gradient_route(const Tensor& grad, const Tensor& out, int64_t dim
                           grad.device() == out.device() && grad.sizes() == out.sizes() &&
                           dim >= -out.dim() && dim < out.dim() &&
                           (narrows || dtype == out.scalar_type());
-  if (!is_covered || stock_is_faster(grad, out, dim) || !stands_in_on(out.device()))
+  if (!is_covered || stock_is_faster(grad, out, dim, kLog) || !stands_in_on(out.device()))
     return stock_gradient<kLog>(grad, out, dim, dtype);
   return dense_softmax_grad(grad, out, dim, {kLog, false}, dtype);
 }

@@ -163,7 +163,10 @@ const Derivative kGradientDerivative{
     },
     [](const Call& call, const Tensors& tangents) -> Tensors {
       return {derivatives_of(call, 2, call.tensor(1)).gradient_jvp(call, tangents)};
-    }};
+    },
+    nullptr,
+    positions(),
+    unread_upstream};
 
 Tensors sum_again(const Call& call, const Tensors& changes) {
   return {segments_of(call, 1).sum(changes[0])};

@@ -8,7 +8,7 @@
 
 #include <memory>
 
-#include "ops/sparse/checked_lines.h"
+#include "ops/attention/seal.h"
 #endif
 
 namespace gradops {
@@ -69,8 +69,9 @@ cusparseHandle_t current_handle() {
 using SparseDescriptor = std::unique_ptr<cusparseSpMatDescr, decltype(&cusparseDestroySpMat)>;
 
 // cuSPARSE notes in `space` how it will cut the rows.
-struct PreparedMatrix final : Preparation {
-  PreparedMatrix(const SpmmView& view, cudaDataType type) : type(type) {
+struct PreparedMatrix {
+  PreparedMatrix(const SpmmView& view, cudaDataType type)
+      : type(type), columns(view.shape.lines.partner_count) {
     const Lines& lines = view.shape.lines;
     const cusparseIndexType_t index = lines.partners.wide ? CUSPARSE_INDEX_64I : CUSPARSE_INDEX_32I;
     cusparseSpMatDescr_t made = nullptr;
@@ -81,14 +82,22 @@ struct PreparedMatrix final : Preparation {
     matrix.reset(made);
   }
 
+  // Only its own stream is sure to have checked the indices before later work reads them.
+  bool serves(const SpmmView& view, cudaDataType other_type) const {
+    return type == other_type && columns == view.shape.lines.partner_count &&
+           stream == c10::cuda::getCurrentCUDAStream();
+  }
+
   const cudaDataType type;
+  const int64_t columns;
+  const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
   SparseDescriptor matrix{nullptr, cusparseDestroySpMat};
   c10::DataPtr space;
 };
 
 // With a beta of 0, cuSPARSE does not read the result.
 template <class T>
-void multiply(const SpmmView& view, cudaDataType type, KeptPreparation& kept) {
+void multiply(const Pattern& pattern, const SpmmView& view, cudaDataType type) {
   const Lines& lines = view.shape.lines;
   const T alpha = 1, beta = 0;
   const auto describe = [&](const HeadOperand& operand, int64_t length) {
@@ -102,17 +111,22 @@ void multiply(const SpmmView& view, cudaDataType type, KeptPreparation& kept) {
     require(function(handle, CUSPARSE_OPERATION_NON_TRANSPOSE, &alpha, of.matrix.get(), x.get(),
                      &beta, y.get(), type, CUSPARSE_SPMV_CSR_ALG2, last));
   };
-  if (kept == nullptr || static_cast<PreparedMatrix&>(*kept).type != type) {
-    auto fresh = std::make_unique<PreparedMatrix>(view, type);
+  SealedSlot slot(SealedSlot::kCusparseMatrix, pattern.offsets(), pattern.partners());
+  auto* prepared = slot.find<PreparedMatrix>();
+  std::shared_ptr<PreparedMatrix> fresh;
+  if (prepared == nullptr || !prepared->serves(view, type)) {
+    // cuSPARSE trusts its indices.
+    run_on(pattern.offsets().device(), LineCheckView{lines});
+    fresh = std::make_shared<PreparedMatrix>(view, type);
     size_t bytes = 0;
     call(cusparseSpMV_bufferSize, *fresh, &bytes);
     fresh->space = c10::cuda::CUDACachingAllocator::get()->allocate(std::max<size_t>(bytes, 1));
     call(cusparseSpMV_preprocess, *fresh, fresh->space.get());
-    kept = std::move(fresh);
+    if (slot.may_keep()) slot.keep(fresh);
+    prepared = fresh.get();
   }
-  auto& prepared = static_cast<PreparedMatrix&>(*kept);
-  require(cusparseSpMatSetValues(prepared.matrix.get(), view.weights.data));
-  call(cusparseSpMV, prepared, prepared.space.get());
+  require(cusparseSpMatSetValues(prepared->matrix.get(), view.weights.data));
+  call(cusparseSpMV, *prepared, prepared->space.get());
 }
 
 }  // namespace
@@ -120,10 +134,11 @@ void multiply(const SpmmView& view, cudaDataType type, KeptPreparation& kept) {
 bool run_in_cusparse(const Pattern& pattern, const SpmmView& view) {
   if (!pattern.offsets().is_cuda() || !suits_cusparse(view)) return false;
   const c10::cuda::CUDAGuard guard(pattern.offsets().device());
-  with_checked(pattern, view.shape.lines, [&](KeptPreparation& kept) {
-    if (view.shape.type == Dtype::kFloat64) return multiply<double>(view, CUDA_R_64F, kept);
-    multiply<float>(view, CUDA_R_32F, kept);
-  });
+  if (view.shape.type == Dtype::kFloat64) {
+    multiply<double>(pattern, view, CUDA_R_64F);
+  } else {
+    multiply<float>(pattern, view, CUDA_R_32F);
+  }
   return true;
 }
 #else

@@ -3,6 +3,7 @@
 #include <ATen/ops/cat.h>
 
 #include "ops/framework/operators.h"
+#include "ops/framework/running_pass.h"
 #include "ops/sparse/sparse_parts.h"
 #include "ops/sparse/sparse_values.h"
 
@@ -69,12 +70,7 @@ Tensor accumulated(const Tensor& leaf, const Tensor& fresh) {
 // `grad` is that of the running node's first input.
 Tensor for_engine(const Tensor& grad) {
   if (grad.layout() == at::kStrided || !in_backward_pass()) return grad;
-  if (grad.requires_grad() &&
-      sparse_gradient_reaches("SparseCooTensorWithDimsAndTensorsBackward")) {
-    TORCH_WARN(
-        "torch.sparse_coo_tensor cuts the graph of its gradient, so higher derivatives through it "
-        "lose terms. Build the tensor with torch_gradops.sparse_coo_tensor instead");
-  }
+  if (grad.requires_grad()) keep_graph_through_coo_constructors();
   // Anomaly detection can look for NaN in no other sparse layout.
   const bool must_be_coo = checks_gradients_for_nan() && !grad.is_sparse();
   if (torch_can_add(grad) && !must_be_coo) return grad;
@@ -103,6 +99,9 @@ Tensor send(const Tensor& given) {
 
 Derivative with_sparse_arguments(Derivative derivative, Tensor (*save)(const Tensor&)) noexcept {
   derivative.save_sparse = save;
+  derivative.save_pattern = [](const Tensor& sparse) {
+    return pattern_of(without_duplicates(sparse));
+  };
   derivative.send_sparse = send;
   return derivative;
 }

@@ -31,7 +31,9 @@ class SparseMatrix {
  public:
   // If a step `records` a graph, it saves the index arrays.
   SparseMatrix(const Checks& check, Argument given, bool records)
-      : matrix_(coalesced(check, given)), parts_(records ? pattern_of(matrix_) : matrix_) {
+      : matrix_(coalesced(check, given)),
+        pattern_(records ? pattern_of(matrix_) : matrix_),
+        parts_(pattern_) {
     TORCH_CHECK(parts_.dense_dims == 0, check.op, ": ", given.name,
                 " must have two sparse dims, but has ", parts_.dense_dims, " dense dims");
     const Tensor partners = parts_.compressed() ? parts_.indices : parts_.indices.select(0, 1);
@@ -45,7 +47,7 @@ class SparseMatrix {
     const Pattern stored(arrays_);
     const Pattern lines =
         adjoint == by_columns() ? stored : stored.transposed(parts_.shape[by_columns() ? 0 : 1]);
-    const Tensor values = values_at(matrix_, matrix_).unsqueeze(1), x = as_features(vector);
+    const Tensor values = values_over(matrix_, pattern_).unsqueeze(1), x = as_features(vector);
     c10::SymDimVector shape(vector.sym_sizes());
     shape[0] = lines.rows();
     if (!values.is_complex()) return at::_unsafe_view_symint(spmm(lines, values, x), shape);
@@ -70,7 +72,7 @@ class SparseMatrix {
   bool by_columns() const { return parts_.layout == at::kSparseCsc; }
 
   WithoutAutocast exact_dtypes_;
-  Tensor matrix_;
+  Tensor matrix_, pattern_;
   SparseParts parts_;
   Tensors arrays_;
 };

@@ -8,7 +8,6 @@
 #include <c10/util/accumulate.h>
 
 #include "ops/framework/engines.h"
-#include "ops/framework/lazy_copy.h"
 #include "ops/framework/tensor_views.h"
 
 namespace gradops {
@@ -102,8 +101,8 @@ Tensor SparseParts::with_values(const Tensor& new_values) const {
 SparseParts SparseParts::with_own_indices() const {
   const BelowAutograd below_autograd;
   SparseParts own = *this;
-  own.indices = lazy_copy(indices);
-  if (compressed()) own.offsets = lazy_copy(offsets);
+  own.indices = indices.clone(at::MemoryFormat::Contiguous);
+  if (compressed()) own.offsets = offsets.clone(at::MemoryFormat::Contiguous);
   return own;
 }
 

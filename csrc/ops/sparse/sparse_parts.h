@@ -31,7 +31,7 @@ class SparseParts {
   Entries entries();
 
   Tensor with_values(const Tensor& new_values) const;
-  // With lazy copies of the index tensors, which no later write to the originals reaches.
+  // With copies of the index tensors.
   SparseParts with_own_indices() const;
 
   // The weighted sum of each entry's coordinates.

@@ -4,6 +4,7 @@
 
 #include "ops/dense/softmax.h"
 #include "ops/segment/segments.h"
+#include "ops/sparse/sparse_gradient.h"
 #include "ops/sparse/sparse_parts.h"
 #include "ops/sparse/sparse_values.h"
 
@@ -57,22 +58,55 @@ class SparseSoftmax {
   SoftmaxKind kind_;
 };
 
-// The segment operators save the offsets that they are given.
-Tensor pattern_to_save(const Tensor& sparse, bool records) {
-  return records ? pattern_of(sparse) : sparse;
+// The values of the gradient of a coalesced `out`.
+Tensor gradient_values(const Checks& check, const Tensor& grad, const Tensor& out, int64_t dim,
+                       SoftmaxKind kind, OptionalDtype dtype) {
+  return check.blaming("the indices of out", [&] {
+    // The segment operators save the offsets that they are given.
+    const Tensor pattern = is_tracked(grad) || is_tracked(out) ? pattern_of(out) : out;
+    const Tensor values =
+        SparseSoftmax(pattern, dim, kind).backward(values_at(grad, out), values_over(out, pattern));
+    return dtype ? values.to(*dtype) : values;
+  });
 }
 
-Tensor sparse_softmax(const Tensor& given, int64_t dim, bool log, bool safe, OptionalDtype dtype) {
+Tensor entry_softmax_kernel(const Tensor& input, int64_t dim, bool log, bool safe,
+                            OptionalDtype dtype) {
   const SoftmaxKind kind{log, safe};
   const Checks check(kind.name());
+  const SparseParts parts(input);
+  const Tensor values = dtype ? parts.values.to(*dtype) : parts.values;
+  check.floating({"input", values});
+  const Tensor result = check.blaming(
+      "the indices of input", [&] { return SparseSoftmax(input, dim, kind).forward(values); });
+  return parts.with_own_indices().with_values(result);
+}
+
+Tensors entry_softmax_vjp(const Call& call, const Tensors& grads) {
+  const SoftmaxKind kind{call[2].toBool(), call[3].toBool()};
+  const Tensor& out = call.outputs[0];
+  return {gradient_like(
+      gradient_values(Checks(kind.name()), grads[0], out, call[1].toInt(), kind, call.first_dtype),
+      out)};
+}
+
+Derivative entry_softmax_derivative(uint32_t saved_arguments) noexcept {
+  return with(with_sparse_arguments({"GradopsSparseSoftmaxBackward", 1, saved_arguments,
+                                     positions(0), entry_softmax_vjp}),
+              &Derivative::borrows_indices, true);
+}
+
+const Derivative kEntrySoftmaxDerivative = entry_softmax_derivative(positions());
+// It saves the input too, as PyTorch's operator does.
+const Derivative kSoftmaxStandInDerivative = entry_softmax_derivative(positions(0));
+
+const Operator<decltype(entry_softmax_kernel)> kEntrySoftmax("gradops::_entry_softmax");
+const Operator<decltype(entry_softmax_kernel)> kSoftmaxStandIn("gradops::_sparse_softmax_stand_in");
+
+Tensor sparse_softmax(const Tensor& given, int64_t dim, bool log, bool safe, OptionalDtype dtype) {
+  const Checks check(SoftmaxKind{log, safe}.name());
   dim = check.dim(dim, {"input", given});
-  const Tensor input = coalesced(check, {"input", given});
-  return check.blaming("the indices of input", [&] {
-    const Tensor stored = values_at(input, input), values = dtype ? stored.to(*dtype) : stored;
-    check.floating({"input", values});
-    const Tensor pattern = pattern_to_save(input, is_tracked(values));
-    return sparse_like(SparseSoftmax(pattern, dim, kind).forward(values), pattern);
-  });
+  return kEntrySoftmax(coalesced(check, {"input", given}), dim, log, safe, dtype);
 }
 
 Tensor softmax_csr_grad(const Tensor& grad, const Tensor& out, int64_t dim) {
@@ -96,15 +130,26 @@ Tensor sparse_softmax_grad(const char* op, const Tensor& grad, const Tensor& giv
   check.like({"grad", grad}, {"out", given});
   dim = check.dim(dim, {"out", given});
   const Tensor out = coalesced(check, {"out", given});
-  return check.blaming("the indices of out", [&] {
-    const Tensor pattern = pattern_to_save(out, is_tracked(grad) || is_tracked(out));
-    const Tensor values =
-        SparseSoftmax(pattern, dim, kind).backward(values_at(grad, out), values_at(out, out));
-    return sparse_like(dtype ? values.to(*dtype) : values, pattern);
-  });
+  return sparse_like(gradient_values(check, grad, out, dim, kind, dtype), out);
+}
+
+Tensor sparse_softmax_saving_as_stock(const Tensor& input, int64_t dim, bool log) {
+  const Checks check(SoftmaxKind{log}.name());
+  return kSoftmaxStandIn(coalesced(check, {"input", input}), dim, log, false, std::nullopt);
+}
+
+bool is_softmax_result(const Tensor& sparse) {
+  const Derivative* const maker = derivative_of(sparse.grad_fn().get());
+  return maker == &kEntrySoftmaxDerivative || maker == &kSoftmaxStandInDerivative;
 }
 
 TORCH_LIBRARY_FRAGMENT(gradops, library) {
+  const char* const arguments =
+      "(Tensor input, int dim, bool log, bool safe, ScalarType? dtype) -> Tensor";
+  define(library, c10::str("_entry_softmax", arguments).c_str(), entry_softmax_kernel,
+         kEntrySoftmaxDerivative);
+  define(library, c10::str("_sparse_softmax_stand_in", arguments).c_str(), entry_softmax_kernel,
+         kSoftmaxStandInDerivative);
   define_composite(library,
                    "_sparse_softmax(Tensor input, int dim, bool log=False, bool safe=False, "
                    "ScalarType? dtype=None) -> Tensor",

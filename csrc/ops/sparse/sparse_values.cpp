@@ -1,9 +1,10 @@
 #include "ops/sparse/sparse_values.h"
 
-#include "ops/framework/lazy_copy.h"
 #include "ops/framework/operators.h"
+#include "ops/framework/running_pass.h"
 #include "ops/sparse/sparse_gradient.h"
 #include "ops/sparse/sparse_lookup.h"
+#include "ops/sparse/sparse_softmax.h"
 
 namespace gradops {
 namespace {
@@ -24,13 +25,24 @@ Tensor pattern_kernel(const Tensor& sparse) {
   if (sparse.layout() == at::kSparseBsr || sparse.layout() == at::kSparseBsc)
     return searchable(sparse);
   const SparseParts parts(sparse);
-  return parts.with_own_indices().with_values(parts.values);
+  return parts.with_own_indices().with_values(
+      parts.values.new_empty({}).expand(parts.values.sizes()));
+}
+
+Tensor values_over_kernel(const Tensor& sparse, const Tensor& /*pattern*/) {
+  return values_at_kernel(sparse, sparse);
+}
+
+Tensor sparse_over_kernel(const Tensor& values, const Tensor& pattern) {
+  return sparse_like_kernel(values, pattern, false);
 }
 
 Tensor coalesce_kernel(const Tensor& sparse) { return searchable(sparse); }
 
 const Operator<decltype(values_at_kernel)> kValuesAt("gradops::_values_at");
 const Operator<decltype(sparse_like_kernel)> kSparseLike("gradops::_sparse_like");
+const Operator<decltype(values_over_kernel)> kValuesOver("gradops::_values_over");
+const Operator<decltype(sparse_over_kernel)> kSparseOver("gradops::_sparse_over");
 const Operator<decltype(pattern_kernel)> kPatternOf("gradops::_pattern_of");
 const Operator<decltype(coalesce_kernel)> kCoalesce("gradops::_coalesce");
 
@@ -55,19 +67,24 @@ Tensor scatter_to_strided(const Tensor& sparse, const Tensor& values) {
 Tensor unshared(const Tensor& values, const Tensor& grad, size_t aliases) {
   const bool exclusive =
       grad.use_count() == 1 && values.has_storage() && values.storage().use_count() <= 1 + aliases;
-  return exclusive ? values : lazy_copy(values);
+  return exclusive ? values : values.clone();
+}
+
+Tensor values_of_gradient(const Tensor& grad) {
+  if (grad.layout() != at::kStrided) return strided_grad(grad);
+  // A borrower that passes the values on asks `unshared` itself.
+  return gradient_is_only_borrowed() ? grad : unshared(grad, grad, 0);
 }
 
 Tensors values_at_vjp(const Call& call, const Tensors& grads) {
   const Tensor &source = call.tensor(0), &pattern = call.tensor(1);
-  const Tensor values =
-      grads[0].layout() == at::kStrided ? unshared(grads[0], grads[0], 0) : strided_grad(grads[0]);
+  const Tensor values = values_of_gradient(grads[0]);
   if (source.layout() == at::kStrided) return {scatter_to_strided(pattern, values)};
 
-  const Tensor own = searchable(source), grad = sparse_like(values, pattern);
+  const Tensor own = searchable(source);
   const bool same =
       own.is_same(pattern) || SparseParts(own).shares_pattern_with(SparseParts(pattern));
-  return {same ? grad : sparse_like(values_at(grad, own), own)};
+  return {sparse_like(same ? values : values_at(kSparseOver(values, pattern), own), own)};
 }
 
 Tensors sparse_like_vjp(const Call& call, const Tensors& grads) {
@@ -76,17 +93,43 @@ Tensors sparse_like_vjp(const Call& call, const Tensors& grads) {
   return {call[2].toBool() ? values : unshared(values, grads[0], 1)};
 }
 
-const Derivative kValuesAtDerivative = with_sparse_arguments(
-    {"GradopsSparseValuesBackward", 1, positions(0, 1), positions(), values_at_vjp}, pattern_of);
+// Of a strided source, only the shape counts.
+uint32_t unread_source(Values arguments, uint32_t /*wanted*/) {
+  return arguments[0].toTensor().layout() == at::kStrided ? positions(0) : 0;
+}
 
-const Derivative kSparseLikeDerivative = with_sparse_arguments(
-    {"GradopsSparseTensorBackward", 1, positions(1), positions(), sparse_like_vjp}, pattern_of);
+const Derivative kValuesAtDerivative =
+    with(with_sparse_arguments(
+             {"GradopsSparseValuesBackward", 1, positions(0, 1), positions(), values_at_vjp},
+             pattern_of),
+         &Derivative::unread, unread_source);
+
+const Derivative kSparseLikeDerivative = with(
+    with_sparse_arguments(
+        {"GradopsSparseTensorBackward", 1, positions(1), positions(), sparse_like_vjp}, pattern_of),
+    &Derivative::borrows_indices, true);
+
+// These two save their pattern as it is given.
+const Derivative kValuesOverDerivative =
+    with_sparse_arguments({"GradopsSparseValuesBackward", 1, positions(1), positions(),
+                           [](const Call& call, const Tensors& grads) -> Tensors {
+                             return {gradient_like(values_of_gradient(grads[0]), call.tensor(1))};
+                           }});
+
+const Derivative kSparseOverDerivative =
+    with(Derivative{"GradopsSparseTensorBackward", 1, positions(1), positions(),
+                    [](const Call& call, const Tensors& grads) -> Tensors {
+                      return {values_at(grads[0], call.tensor(1))};
+                    }},
+         &Derivative::borrows_indices, true);
 
 const Derivative kCoalesceDerivative =
     with_sparse_arguments({"GradopsCoalesceBackward", 1, positions(), positions(),
                            [](const Call&, const Tensors& grads) { return grads; }});
 
-Tensor own_values(const Tensor& sparse) { return values_at(sparse, sparse); }
+Tensor own_values(const Tensor& sparse) {
+  return kValuesOver(sparse, is_tracked(sparse) ? pattern_of(sparse) : sparse);
+}
 
 Tensor stored_values(const Tensor& input) {
   const Tensor sparse = coalesced(Checks("values"), {"input", input});
@@ -104,6 +147,14 @@ Tensor construct(const Tensor& values, const Tensor& pattern) {
   return result;
 }
 
+// For autocast, whose result only our operators see. The backward pass of a sparse tensor's own
+// `to` can neither add nor store every gradient.
+Tensor cast_values(const Tensor& given, at::ScalarType dtype) {
+  const Tensor sparse = coalesced(Checks("torch_gradops"), {"input", given});
+  const Tensor pattern = is_tracked(sparse) ? pattern_of(sparse) : sparse;
+  return kSparseOver(kValuesOver(sparse, pattern).to(dtype), pattern);
+}
+
 }  // namespace
 
 Tensor values_at(const Tensor& source, const Tensor& pattern) { return kValuesAt(source, pattern); }
@@ -112,12 +163,26 @@ Tensor sparse_like(const Tensor& values, const Tensor& pattern) {
   return kSparseLike(values, pattern, true);
 }
 
-Tensor pattern_of(const Tensor& sparse) { return kPatternOf(sparse); }
+Tensor gradient_like(const Tensor& values, const Tensor& pattern) {
+  return kSparseLike(values, pattern, !gradient_is_only_borrowed());
+}
+
+Tensor pattern_of(const Tensor& sparse) {
+  // The softmax's own backward pass reads the indices of its result, so a copy would protect
+  // nothing.
+  return is_softmax_result(sparse) ? sparse.detach() : kPatternOf(sparse);
+}
+
+Tensor values_over(const Tensor& sparse, const Tensor& pattern) {
+  return kValuesOver(sparse, pattern);
+}
 
 Tensor with_own_pattern(const Tensor& given) {
   const Checks check("torch_gradops");
   const Tensor sparse = coalesced(check, {"input", given});
-  return sparse.is_same(given) ? sparse_like(own_values(sparse), sparse) : sparse;
+  if (!sparse.is_same(given)) return sparse;
+  const Tensor pattern = pattern_of(sparse);
+  return kSparseOver(kValuesOver(sparse, pattern), pattern);
 }
 
 Tensor coalesced(const Checks& check, Argument sparse) {
@@ -138,6 +203,11 @@ TORCH_LIBRARY_FRAGMENT(gradops, library) {
          kValuesAtDerivative);
   define(library, "_sparse_like(Tensor values, Tensor pattern, bool own_indices=False) -> Tensor",
          sparse_like_kernel, kSparseLikeDerivative);
+  define(library, "_values_over(Tensor sparse, Tensor pattern) -> Tensor", values_over_kernel,
+         kValuesOverDerivative);
+  define(library, "_sparse_over(Tensor values, Tensor pattern) -> Tensor", sparse_over_kernel,
+         kSparseOverDerivative);
+  define_composite(library, "_cast_values(Tensor sparse, ScalarType dtype) -> Tensor", cast_values);
   define(library, "_coalesce(Tensor sparse) -> Tensor", coalesce_kernel, kCoalesceDerivative);
   define_without_derivative(library, "_pattern_of(Tensor sparse) -> Tensor", pattern_kernel);
   define_composite(library, "_with_own_pattern(Tensor sparse) -> Tensor", with_own_pattern);
