@@ -1,12 +1,13 @@
 """Drop-in cross-entropy and log-sum-exp."""
 
-import weakref
-from collections.abc import Callable, Sequence
+import functools
+import inspect
+from collections.abc import Callable, Container, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn import Parameter
+from torch.nn import Module, Parameter
 
 from torch_gradops import _scripted
 from torch_gradops._arguments import checked, scripts_as, wide
@@ -35,17 +36,17 @@ def _may_overwrite(logits: Tensor) -> bool:
     )
 
 
-def _guard_is_shared(storage: torch.UntypedStorage) -> None:
-    """Used-up memory raises at every access, and PyTorch's `is_shared` would abort on that."""
-    reference = weakref.ref(storage)
+@functools.cache
+def _guard_is_shared() -> None:
+    """Used-up memory raises at every access, on which PyTorch's `is_shared` aborts the process."""
+    stock = torch.UntypedStorage.is_shared
 
-    def is_shared() -> bool:
-        own = reference()
-        assert own is not None
-        own.data_ptr()
-        return bool(torch.UntypedStorage.is_shared(own))
+    def is_shared(storage: torch.UntypedStorage) -> bool:
+        if storage.device.type == "cpu" and not storage.resizable():
+            storage.data_ptr()  # raises properly
+        return bool(stock(storage))
 
-    vars(storage)["is_shared"] = is_shared
+    torch.UntypedStorage.is_shared = is_shared  # type: ignore[method-assign, assignment]
 
 
 @scripts_as(_scripted.cross_entropy)
@@ -73,18 +74,39 @@ def cross_entropy(
         raise TypeError("inplace_backward")  # `checked` words it
     inplace_backward = inplace_backward and _may_overwrite(input)
     if inplace_backward and input.is_cpu:
-        _guard_is_shared(input.untyped_storage())
+        _guard_is_shared()
     return _scripted.cross_entropy(
         input, target, weight, ignore_index, reduction, label_smoothing, dtype, inplace_backward
     )
 
 
-def _is_for_the_model(name: str, value: object, logits: Tensor) -> bool:
-    """A model hands on its own flags, and every column of the batch that it does not know."""
-    if value is None or name in _MODEL_ARGUMENTS or name.startswith("output_"):
-        return True
-    has_rows = isinstance(value, list | tuple) or (isinstance(value, Tensor) and value.dim() > 0)
-    return has_rows and (logits.dim() == 2 or len(value) == len(logits))  # type: ignore[arg-type]
+def _handed_on_by_the_model() -> Container[str]:
+    """The keywords that the calling module took as `**kwargs`, such as a batch's other columns."""
+    frame = inspect.currentframe()
+    while frame and not isinstance(frame.f_locals.get("self"), Module):
+        frame = frame.f_back
+    arguments = frame and inspect.getargvalues(frame)
+    return arguments.locals[arguments.keywords] if arguments and arguments.keywords else ()
+
+
+def _refuse_unknown_options(given: dict[str, object]) -> None:
+    for name, value in given.items():
+        if value is None or name in _MODEL_ARGUMENTS or name.startswith("output_"):
+            continue
+        if torch.compiler.is_dynamo_compiling():
+            # There are no frames to ask, but a batch's columns are not single values.
+            is_option = (
+                value.dim() == 0
+                if isinstance(value, Tensor)
+                else not isinstance(value, (list, dict))
+            )
+        else:
+            is_option = name not in _handed_on_by_the_model()
+        if is_option:
+            raise TypeError(
+                f"causal_lm_loss has no option {name}. Its options are class_weight, ignore_index, "
+                "inplace_backward and label_smoothing"
+            )
 
 
 def causal_lm_loss(
@@ -96,21 +118,16 @@ def causal_lm_loss(
     shift_labels: Tensor | None = None,
     inplace_backward: bool = False,
     *,
-    weight: Tensor | None = None,
+    class_weight: Tensor | None = None,
     label_smoothing: float = 0.0,
     **_model_arguments: object,
 ) -> Tensor:
     """A `loss_function` for Hugging Face's causal language models, which casts no logits.
 
-    Each position predicts the next label. `inplace_backward`, `weight` and `label_smoothing` are
-    those of `cross_entropy`. Any other option raises a `TypeError`.
+    Each position predicts the next label. `inplace_backward` and `label_smoothing` are those of
+    `cross_entropy`, and `class_weight` is its `weight`. Any other option raises a `TypeError`.
     """
-    for name, value in _model_arguments.items():
-        if not _is_for_the_model(name, value, logits):
-            raise TypeError(
-                f"causal_lm_loss has no option {name}. Its options are ignore_index, "
-                "inplace_backward, label_smoothing and weight"
-            )
+    _refuse_unknown_options(_model_arguments)
     if shift_labels is None:
         shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
     if logits.shape[-1] != vocab_size:
@@ -118,7 +135,7 @@ def causal_lm_loss(
     loss = cross_entropy(
         logits.movedim(-1, 1),
         shift_labels.reshape(logits.shape[:-1]).to(logits.device),
-        weight,
+        class_weight,
         ignore_index=ignore_index,
         label_smoothing=label_smoothing,
         reduction="mean" if num_items_in_batch is None else "sum",

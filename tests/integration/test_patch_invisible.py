@@ -147,6 +147,41 @@ def test_what_stock_lets_a_program_change_may_be_changed(device, name, changed, 
         assert_close(step(True), expected)
 
 
+@pytest.mark.parametrize("patched", ["forward", "backward", "both"])
+def test_a_checkpoint_that_holds_a_backward_pass(device, patched):
+    function, x = drawn("constant coo mm", device)
+
+    def penalty(t):
+        return torch.autograd.grad(function(t).sin().sum(), t, create_graph=True)[0].square().sum()
+
+    with patched_if(patched != "backward"):
+        out = checkpoint(penalty, x, use_reentrant=False)
+    with patched_if(patched != "forward"):
+        assert_close(gradient(out, x), gradient(penalty(x), x))
+
+
+@calls
+def test_a_result_has_the_strides_of_stock(device, name):
+    function, x = drawn(name, device)
+    if name.startswith("logsumexp of"):
+        pytest.skip("this call takes a view of a contiguous input")
+    x = x.T.contiguous().T
+    expected = function(x)
+    with tg.patch():
+        assert function(x).stride() == expected.stride()
+
+
+@pytest.mark.parametrize("columns", [(), (3,)], ids=["vector", "matrix"])
+def test_the_gradient_of_attention_weights_has_every_position(device, columns):
+    operands, x = Operands(device, 16, 8), randn((16, 8), device).requires_grad_()
+    other = randn((16, *columns), device).requires_grad_()
+    with tg.patch():
+        weights = torch.sparse.softmax(operands.coo(x), 1)
+        of_weights, _, _ = torch.autograd.grad((weights @ other).sum(), [weights, other, x])
+    expected = other.view(16, -1).sum(1).expand(16, 16)
+    torch.testing.assert_close(of_weights, expected)
+
+
 def test_a_residual_sum_in_place(device):
     operands, x = Operands(device, 16, 8), randn((16, 8), device).requires_grad_()
 

@@ -80,10 +80,12 @@ def test_the_logits_are_kept(models, device):
 def test_options_are_applied(models, device):
     stock, ours = models
     given = batch(device)
-    options = {"label_smoothing": 0.5, "weight": torch.rand(VOCABULARY, device=device)}
-    ours.loss_function = partial(tg.causal_lm_loss, **options)
+    weight = torch.rand(VOCABULARY, device=device)
+    ours.loss_function = partial(tg.causal_lm_loss, label_smoothing=0.5, class_weight=weight)
     logits, labels = stock(**given).logits[:, :-1], given["labels"][:, 1:]
-    expected = torch.nn.functional.cross_entropy(logits.transpose(1, 2), labels, **options)
+    expected = torch.nn.functional.cross_entropy(
+        logits.transpose(1, 2), labels, weight, label_smoothing=0.5
+    )
     torch.testing.assert_close(ours(**given).loss, expected)
 
 
@@ -93,7 +95,8 @@ def test_options_are_applied(models, device):
         {"label_smothing": 0.1},
         {"reduction": "sum"},
         {"z_loss": torch.tensor(1e-4)},
-        {"class_weights": torch.ones(VOCABULARY)},
+        {"weight": torch.ones(VOCABULARY)},
+        {"ignore_indices": [3, 4, 5]},
         {"inplace": True},
     ],
     ids=lambda option: next(iter(option)),
@@ -109,11 +112,13 @@ def test_what_is_meant_for_the_model_is_no_option(models, device):
     given |= {"output_hidden_states": True, "use_cache": False, "return_dict": True}
     given |= {"length": torch.full((3,), 9), "origin": ["a", "b", "c"], "unused": None}
     given |= {"token_type_ids": torch.zeros_like(given["labels"]), "is_causal": True}
+    given |= {"task": "sft", "meta": {"epoch": 1}, "weight": torch.ones(3), "cuts": torch.ones(7)}
     torch.testing.assert_close(*(step(model, **given) for model in models))
 
 
 def test_compiled(models, device):
     stock, ours = models
     given = batch(device)
+    given |= {"length": torch.full((3,), 9), "use_cache": False}
     ours.forward = torch.compile(ours.forward, backend="aot_eager", fullgraph=True)
     torch.testing.assert_close(step(ours, **given), step(stock, **given))

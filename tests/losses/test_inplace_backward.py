@@ -124,6 +124,11 @@ def used_up():
     target = torch.zeros(6, dtype=torch.long, device="{device}")
     tg.cross_entropy(logits, target, inplace_backward=True).backward()
     return logits.detach()
+storage = used_up().untyped_storage()
+try:
+    torch.UntypedStorage.is_shared(storage)
+except RuntimeError:
+    pass
 for take in (used_up, lambda: used_up().untyped_storage(), lambda: used_up().storage()):
     names = [name for name in dir(take()) if not name.startswith("_")]
     uses = [lambda x, name=name: getattr(x, name)() for name in names]

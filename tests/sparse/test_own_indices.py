@@ -6,6 +6,7 @@ import pytest
 import torch
 from helpers import randn, run_python
 from patterns import COO, CSR, index_tensors, random_mask, rebuild, stored, to_sparse
+from torch.utils.checkpoint import checkpoint
 
 import torch_gradops as tg
 
@@ -155,3 +156,20 @@ def test_second_derivatives_through_the_coo_constructor_of_pytorch(device, repea
 
     values = randn(indices.shape[1:], device, torch.float64).requires_grad_()
     assert torch.autograd.gradgradcheck(function, values)
+
+    def penalty(t):
+        return torch.autograd.grad(function(t).sin().sum(), t, create_graph=True)[0].square().sum()
+
+    checkpointed = checkpoint(penalty, values, use_reentrant=False)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y, values) for y in (checkpointed, penalty(values)))
+    )
+
+
+def test_values_that_a_tensor_no_longer_holds_get_no_gradient(device):
+    x = torch.eye(3, device=device).to_sparse().requires_grad_()
+    values = tg.values(x)
+    with torch.no_grad():
+        x.copy_(torch.eye(3, device=device).flip(0).to_sparse())
+    with pytest.raises(RuntimeError, match="given other entries"):
+        values.sum().backward()

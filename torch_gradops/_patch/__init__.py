@@ -76,8 +76,10 @@ def _is_index_vector(groups: Any, src: Tensor) -> bool:
     )
 
 
-def _unsaved(weights: Tensor) -> Tensor:
-    """PyG does not save its result, so a program may change that in place."""
+def _as_pygs(weights: Tensor, src: Tensor) -> Tensor:
+    """PyG's result is laid out like `src`. It is not saved, so a program may change it in place."""
+    if not src.is_contiguous():
+        return torch.empty_like(src).copy_(weights)
     return weights.clone() if weights.requires_grad else weights
 
 
@@ -91,12 +93,14 @@ def _pyg_softmax(stock: Function, src: Any, index: Any, ptr: Any, num_nodes: Any
         if _is_index_vector(groups, src):
             if by_ptr:
                 # By `ptr`, PyG gives zeros for a group of `-inf`.
-                return _unsaved(_softmax.segment_softmax(src, None, groups, None, dim, safe=True))
+                weights = _softmax.segment_softmax(src, None, groups, None, dim, safe=True)
+                return _as_pygs(weights, src)
             is_counted = type(num_nodes) is int and num_nodes >= 0
             if len(groups) == src.shape[dim] and (num_nodes is None or is_counted):
                 # This saves the index, as PyG does, where `segment_softmax` would save its sorting.
                 bound = [num_nodes if is_counted else MOST_GROUPS]
-                return _unsaved(_grouped(src, groups, bound, None, dim % src.dim(), False, False))
+                weights = _grouped(src, groups, bound, None, dim % src.dim(), False, False)
+                return _as_pygs(weights, src)
     return stock(src, index, ptr, num_nodes, dim)
 
 

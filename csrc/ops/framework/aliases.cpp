@@ -9,17 +9,30 @@ namespace {
 
 namespace autograd = torch::autograd;
 
+const void* address_of(const Tensor& tensor) {
+  return tensor.has_storage() ? tensor.const_data_ptr() : nullptr;
+}
+
 class TakeView final : public autograd::ViewFunc {
  public:
-  explicit TakeView(Tensor (*take)(const Tensor&)) : take_(take) {}
-  Tensor operator()(const Tensor& base) const override { return take_(base); }
+  TakeView(Tensor (*take)(const Tensor&), const void* base, const void* values)
+      : take_(take), base_(base), values_(values) {}
+
+  Tensor operator()(const Tensor& base) const override {
+    Tensor again = take_(base);
+    TORCH_CHECK(base.unsafeGetTensorImpl() != base_ || address_of(again) == values_,
+                "torch_gradops: a sparse tensor was given other entries by an inplace operation "
+                "after values() was taken of it. Take its values again");
+    return again;
+  }
   std::unique_ptr<ViewFunc> clone_and_set(std::optional<std::vector<c10::SymInt>>,
                                           std::optional<Tensors>) const override {
-    return std::make_unique<TakeView>(take_);
+    return std::make_unique<TakeView>(take_, base_, values_);
   }
 
  private:
   Tensor (*take_)(const Tensor&);
+  const void *base_, *values_;
 };
 
 // An optimizer may change the leaf, and leaves the result its node. A write to the result does not.
@@ -57,8 +70,11 @@ Tensor as_view_of(const Tensor& base, Tensor alias, Tensor (*take)(const Tensor&
   const auto rule =
       base.is_leaf() ? autograd::CreationMeta::DEFAULT : autograd::CreationMeta::IN_CUSTOM_FUNCTION;
   autograd::make_variable_differentiable_view(
-      alias, autograd::ViewInfo(base, std::make_unique<TakeView>(take), nullptr), std::nullopt,
-      false, rule);
+      alias,
+      autograd::ViewInfo(
+          base, std::make_unique<TakeView>(take, base.unsafeGetTensorImpl(), address_of(alias)),
+          nullptr),
+      std::nullopt, false, rule);
   if (history.is_valid()) autograd::impl::set_gradient_edge(alias, history);
   return alias;
 }

@@ -1,5 +1,6 @@
 #include "ops/framework/running_pass.h"
 
+#include <ATen/SavedTensorHooks.h>
 #include <torch/csrc/autograd/anomaly_mode.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
@@ -37,29 +38,44 @@ class AccumulatingHook final : public autograd::FunctionPreHook {
   Function accumulated_;
 };
 
-using CooConstructor = autograd::generated::SparseCooTensorWithDimsAndTensorsBackward0;
-
-class ReconnectingHook final : public autograd::FunctionPostHook {
- public:
-  explicit ReconnectingHook(CooConstructor& node) : node_(node) {}
-
-  Tensors operator()(const Tensors& results, const Tensors& grads) override {
-    if (!results[0].defined() || !is_tracked(grads[0])) return results;
-    return {values_at(grads[0], node_.result_.unpack(node_.getptr())).clone()};
-  }
-
- private:
-  CooConstructor& node_;  // which holds this hook
-};
-
-std::mutex hooks_mutex;
-
 template <class Hook, class Hooks>
 bool has_hook(const Hooks& hooks) {
   return std::any_of(hooks.begin(), hooks.end(), [](const auto& hook) {
     return dynamic_cast<const Hook*>(hook.get()) != nullptr;
   });
 }
+
+using CooConstructor = autograd::generated::SparseCooTensorWithDimsAndTensorsBackward0;
+
+class ReconnectingHook final : public autograd::FunctionPostHook {
+ public:
+  // A checkpoint hands a saved tensor out only once, so the node gets it back without the hooks.
+  explicit ReconnectingHook(CooConstructor& node) : node_(node) {
+    const Tensor result = node.result_.unpack(node.getptr()).detach();
+    const bool was_off = at::SavedTensorDefaultHooks::set_tracing(true);
+    node.result_ = autograd::SavedVariable(result, false);
+    at::SavedTensorDefaultHooks::set_tracing(was_off);
+  }
+
+  Tensors operator()(const Tensors& results, const Tensors& grads) override {
+    if (!results[0].defined() || !is_tracked(grads[0])) return results;
+    return {values_at(grads[0], node_.result_.unpack()).clone()};
+  }
+
+ private:
+  CooConstructor& node_;  // which holds this hook
+};
+
+bool hands_out_its_gradient(autograd::Node& receiver) {
+  const auto& plan = *autograd::get_current_graph_task_exec_info();
+  const auto step = plan.find(&receiver);
+  return (step != plan.end() && step->second.captures_) || !receiver.post_hooks().empty() ||
+         receiver.pre_hooks().size() > size_t{has_hook<DiscreetHook>(receiver.pre_hooks())} ||
+         !receiver.tensor_pre_hooks().empty() || !receiver.retains_grad_hooks().empty();
+}
+
+// Attaching a hook may recompute a checkpoint, which may attach another.
+std::recursive_mutex hooks_mutex;
 
 }  // namespace
 
@@ -109,19 +125,15 @@ bool checks_gradients_for_nan() {
   return autograd::AnomalyMode::is_enabled() && autograd::AnomalyMode::should_check_nan();
 }
 
+bool gradient_is_seen() {
+  return !in_backward_pass() || !autograd::get_current_node()->post_hooks().empty() ||
+         hands_out_its_gradient(*running_edge().function);
+}
+
 bool gradient_is_only_borrowed() {
-  if (!in_backward_pass() || c10::GradMode::is_enabled()) return false;
-  autograd::Node* const receiver = running_edge().function.get();
-  const Derivative* const derivative = derivative_of(receiver);
-  if (derivative == nullptr || !derivative->borrows_indices ||
-      !autograd::get_current_node()->post_hooks().empty() || !receiver->post_hooks().empty() ||
-      receiver->pre_hooks().size() > size_t{has_hook<DiscreetHook>(receiver->pre_hooks())} ||
-      !receiver->tensor_pre_hooks().empty() || !receiver->retains_grad_hooks().empty()) {
-    return false;
-  }
-  const auto& plan = *autograd::get_current_graph_task_exec_info();
-  const auto step = plan.find(receiver);
-  return step == plan.end() || !step->second.captures_;
+  if (c10::GradMode::is_enabled() || gradient_is_seen()) return false;
+  const Derivative* const derivative = derivative_of(running_edge().function.get());
+  return derivative != nullptr && derivative->borrows_indices;
 }
 
 void keep_graph_through_coo_constructors() {
@@ -133,7 +145,7 @@ void keep_graph_through_coo_constructors() {
     if (!is_sparse(edge) || !seen.insert(node).second || derivative_of(node) != nullptr) continue;
     edges.insert(edges.end(), node->next_edges().begin(), node->next_edges().end());
     auto* const constructor = dynamic_cast<CooConstructor*>(node);
-    const std::lock_guard<std::mutex> lock(hooks_mutex);
+    const std::lock_guard<std::recursive_mutex> lock(hooks_mutex);
     if (constructor != nullptr && !has_hook<ReconnectingHook>(node->post_hooks()))
       node->add_post_hook(std::make_unique<ReconnectingHook>(*constructor));
   }
@@ -142,7 +154,7 @@ void keep_graph_through_coo_constructors() {
 void accumulate_in_leaf_with(AccumulatingHook::Function accumulated) {
   auto* node = dynamic_cast<autograd::AccumulateGrad*>(running_edge().function.get());
   if (node == nullptr) return;
-  const std::lock_guard<std::mutex> lock(hooks_mutex);
+  const std::lock_guard<std::recursive_mutex> lock(hooks_mutex);
   if (has_hook<AccumulatingHook>(node->pre_hooks())) return;
   node->add_pre_hook(std::make_unique<AccumulatingHook>(node->variable, accumulated));
 }

@@ -24,7 +24,9 @@ struct Senders {
 Senders& senders_of_gradient();
 at::TensorOptions options_of_gradient();
 bool checks_gradients_for_nan();
-// Whether only a node that `borrows_indices` will see it: no hook, and no caller of autograd.grad.
+// Whether a hook, or the caller of autograd.grad, will get it.
+bool gradient_is_seen();
+// Whether nothing but a node that `borrows_indices` will.
 bool gradient_is_only_borrowed();
 // The backward pass of torch.sparse_coo_tensor detaches its result, which would drop terms from
 // higher derivatives. This mends each such node that the gradient will reach.

@@ -47,6 +47,7 @@ at::Tensor consume(const at::Tensor& tensor, const char* message) {
                                storage.set_data_ptr({nullptr, tensor.device()}),
                                storage.allocator(), false);
   storage.release_data_and_set_meta_custom_data_ptr_error_msg_(message);
+  storage.set_resizable(false);
   // Whoever took the address earlier holds the old storage, which must keep the memory from reuse.
   storage.set_data_ptr_noswap({nullptr, new c10::Storage(inherited),
                                [](void* held) { delete static_cast<c10::Storage*>(held); },

@@ -11,6 +11,7 @@
 #include <torch/csrc/autograd/function.h>
 
 #include "ops/framework/operators.h"
+#include "ops/framework/running_pass.h"
 #include "ops/patch/routes.h"
 #include "ops/sparse/sparse_gradient.h"
 #include "ops/sparse/sparse_mv.h"
@@ -38,6 +39,16 @@ Tensors product_vjp(const Call& call, const Tensors& grads) {
                         {call.needs(0), call.needs(1)});
 }
 
+// For `@`, PyTorch's gradient has a value at every position. Whoever looks at it must get that.
+Tensors matmul_vjp(const Call& call, const Tensors& grads) {
+  if (!call.needs(0) || !gradient_is_seen()) return product_vjp(call, grads);
+  Call of_other = call;
+  of_other.needed &= positions(1);
+  const Tensor grad = strided_grad(grads[0]), &other = call.tensor(1);
+  return {other.dim() == 1 ? grad.outer(other.conj()) : grad.mm(other.mH()),
+          product_vjp(of_other, grads)[1]};
+}
+
 // Each stand-in saves the very tensors that PyTorch's operator does, in the same order.
 Derivative product_derivative(uint32_t (*unread)(Values, uint32_t), bool last_first) noexcept {
   Derivative derivative =
@@ -52,8 +63,9 @@ const Derivative kSparseMmDerivative = product_derivative(
       return unread_factors(arguments, wanted) & positions(1);
     },
     false);
-const Derivative kMmDerivative = product_derivative(unread_factors, true);
-const Derivative kMvStandInDerivative = product_derivative(unread_factors, false);
+const Derivative kMmDerivative =
+    with(product_derivative(unread_factors, true), &Derivative::vjp, matmul_vjp);
+const Derivative kMvStandInDerivative = with(kMmDerivative, &Derivative::saves_last_first, false);
 
 // What PyTorch can't do stays ours under a mode that is not a trace. It has few sparse products in
 // 16 bits, and no gradient for CSC.
@@ -89,17 +101,18 @@ bool is_matrix_of_numbers(const Tensor& tensor) {
          (is_float(type) || type == at::kComplexFloat || type == at::kComplexDouble);
 }
 
-// For a constant CSR or CSC matrix, PyTorch's product is as fast and takes no scratch memory.
-bool stock_is_leaner(const Tensor& mat) {
+// For a constant CSR or CSC matrix, PyTorch's product is as fast and takes no scratch memory. In a
+// checkpoint, which may hold a backward pass too, only PyTorch's saves the same tensors for that.
+bool leaves_constant_to_stock(const Tensor& mat) {
   const bool is_narrow = c10::isReducedFloatingType(mat.scalar_type()) ||
                          at::autocast::is_autocast_enabled(mat.device().type());
-  return !mat.is_sparse() && !is_tracked(mat) &&
-         (!is_narrow || (mat.is_cuda() && mat.layout() == at::kSparseCsr));
+  const bool stock_has_it = !is_narrow || (mat.is_cuda() && mat.layout() == at::kSparseCsr);
+  return stock_has_it && !is_tracked(mat) && (!mat.is_sparse() || has_saved_tensor_hooks());
 }
 
 Tensor sparse_mm_route(const Tensor& mat, const Tensor& other) {
   if (is_plain_sparse(mat) && is_plain_strided(other) && is_matrix_of_numbers(mat) &&
-      is_matrix_of_numbers(other) && !must_stay_stock(mat) && !stock_is_leaner(mat) &&
+      is_matrix_of_numbers(other) && !must_stay_stock(mat) && !leaves_constant_to_stock(mat) &&
       mat.dense_dim() == 0) {
     return kSparseMmStandIn(mat, other);
   }
