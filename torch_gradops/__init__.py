@@ -3,7 +3,7 @@
 import importlib as _importlib
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from torch_gradops import _rules, functions  # noqa: F401  (the first registers rules)
+from torch_gradops import _rules, _shared_patterns, functions  # noqa: F401  (two register rules)
 from torch_gradops._attention import (
     edge_softmax,
     gat_attention,
@@ -12,7 +12,6 @@ from torch_gradops._attention import (
     sparse_attention,
     spmm,
 )
-from torch_gradops._convert import convert
 from torch_gradops._dense import l2_normalize, mm, mv, normalize, trunc
 from torch_gradops._losses import causal_lm_loss, cross_entropy, logsumexp, segment_logsumexp
 from torch_gradops._patch import patch
@@ -20,6 +19,7 @@ from torch_gradops._pattern import Pattern
 from torch_gradops._softmax import log_softmax, segment_log_softmax, segment_softmax, softmax
 from torch_gradops._sparse import sparse_coo_tensor, sparse_csr_tensor, values
 from torch_gradops._version import __version__
+from torch_gradops.conversion import convert, report, revert
 
 __all__ = [
     "Pattern",
@@ -38,6 +38,8 @@ __all__ = [
     "mv",
     "normalize",
     "patch",
+    "report",
+    "revert",
     "sddmm",
     "segment_log_softmax",
     "segment_logsumexp",

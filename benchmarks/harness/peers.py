@@ -16,6 +16,7 @@ PEER_NAMES = (
     "eager_float32",
     "hugging_face",
     "scatter",
+    "converted_eager",
     "compiled",
     "dense",
     "liger",

@@ -92,6 +92,8 @@ class Harness:
         gather = self._time_gather(problem)
         timed_limit = peers.pop(CPU_LIMIT, None)
         limit = timed_limit.median if timed_limit else self._gpu_limit(problem, gather)
+        if problem.own_limit:
+            limit = problem.own_limit()
         if key:
             self._shared_peers.update({(key, name): peer for name, peer in peers.items()})
         row = judge(case, problem, limit, ours, known | peers)

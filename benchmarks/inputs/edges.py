@@ -67,6 +67,12 @@ def generated_edges(name: str, shrink: int, device: torch.device) -> Edges:
     return Edges(row, col, nodes, nodes)
 
 
+def uniform_edges(nodes: int, entries: int, device: torch.device) -> Edges:
+    generator = torch.Generator(device).manual_seed(0)
+    row, col = torch.randint(nodes, (2, entries), device=device, generator=generator)
+    return Edges(row, col, nodes, nodes)
+
+
 def window_edges(tokens: int, reach: int, device: torch.device) -> Edges:
     """A sliding window: each token attends to those at most `reach` places away."""
     band = torch.ones(tokens, tokens, dtype=torch.bool, device=device).triu_(-reach).tril_(reach)

@@ -14,12 +14,15 @@ import torch_gradops
 from benchmarks.harness.accuracy import Reference, worst
 from benchmarks.harness.case import Problem, Settings
 from benchmarks.harness.peers import compiled
+from benchmarks.harness.timing import kernel_seconds, wall_seconds
 from benchmarks.inputs.data import random, stored_bytes
 from benchmarks.inputs.edges import Edges
 from benchmarks.problems.patched import coarse
 
 PEER = "pyg_layers"
-INPUTS, HEADS, EDGE_DIM = 128, 8, 16
+EAGER_PEER = "converted_eager"
+# A step may take this many times the GPU's own work, or else the step of one `nn.Linear`.
+MOST_OVER_KERNELS, MOST_OVER_LINEAR = 1.2, 2.0
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,9 @@ class Model:
     has_edge_features: bool
     depth: int = 1
     head_width: int = 32
+    heads: int = 8
+    inputs: int = 128
+    edge_dim: int = 16
 
     @property
     def name(self) -> str:
@@ -38,10 +44,10 @@ class Stack(nn.Module):
     def __init__(self, model: Model) -> None:
         super().__init__()
         kind = getattr(importlib.import_module("torch_geometric.nn"), model.layer)
-        edge_dim = EDGE_DIM if model.has_edge_features else None
-        widths = [INPUTS, *[HEADS * model.head_width] * (model.depth - 1)]
+        edge_dim = model.edge_dim if model.has_edge_features else None
+        widths = [model.inputs, *[model.heads * model.head_width] * (model.depth - 1)]
         self.layers = nn.ModuleList(
-            kind(width, model.head_width, HEADS, edge_dim=edge_dim) for width in widths
+            kind(width, model.head_width, model.heads, edge_dim=edge_dim) for width in widths
         )
 
     def forward(self, edge_index: Tensor, x: Tensor, edge_attr: Tensor | None = None) -> Tensor:
@@ -51,7 +57,12 @@ class Stack(nn.Module):
 
 
 def forward_backward(
-    settings: Settings, model: Model, source: Callable[[], Edges], is_new_graph: bool
+    settings: Settings,
+    model: Model,
+    source: Callable[[], Edges],
+    is_new_graph: bool = False,
+    is_compiled: bool = False,
+    is_limited_by_host: bool = False,
 ) -> Problem:
     """The features and every parameter get a gradient."""
     edges = source()
@@ -63,9 +74,11 @@ def forward_backward(
     has_exact_slopes = model.layer == "TransformerConv" or (
         model.depth == 1 and not model.has_edge_features
     )
-    shapes = [(edges.rows, INPUTS), (edges.nnz, EDGE_DIM)][: 1 + model.has_edge_features]
+    shapes = [(edges.rows, model.inputs), (edges.nnz, model.edge_dim)][
+        : 1 + model.has_edge_features
+    ]
     features = [coarse(random(s, torch.float32, settings), 4).requires_grad_() for s in shapes]
-    grad = random((edges.rows, HEADS * model.head_width), torch.float32, settings)
+    grad = random((edges.rows, model.heads * model.head_width), torch.float32, settings)
 
     def step(forward: Callable[..., Tensor], leaves: list[Tensor], count: int) -> list[Tensor]:
         """The result and the gradient of `x`. The first `count` leaves are the features."""
@@ -80,13 +93,27 @@ def forward_backward(
     wide, ours = copy.deepcopy(stock).double(), torch_gradops.convert(copy.deepcopy(stock))
     exact = call(wide, wide, [tensor.double() for tensor in features])()
     references = [Reference(tensor, tensor.abs().max()) for tensor in exact[: 1 + has_exact_slopes]]
+
+    def host_limit() -> float:
+        linear, x = nn.Linear(model.inputs, grad.shape[1], device=settings.device), features[0]
+        leaves = [x, *linear.parameters()]
+        seconds = wall_seconds(
+            lambda: torch.autograd.grad(linear(x), leaves, grad), settings.device
+        )
+        return max(MOST_OVER_KERNELS * kernel_seconds(call(ours, ours)), MOST_OVER_LINEAR * seconds)
+
     return Problem(
-        ours=call(ours, ours),
+        ours=call(ours, compiled(ours) if is_compiled else ours),
+        own_limit=host_limit if is_limited_by_host and settings.device.type == "cuda" else None,
         error=lambda results: worst(map(Reference.error, references, results)),
         dtype=torch.float32,
         min_bytes=2 * stored_bytes(*features, grad, *stock.parameters()) + edge_index.nbytes,
         cpu_limit=grad.clone,
-        peers={PEER: lambda: call(stock, stock), "compiled": lambda: call(stock, compiled(stock))},
+        peers={
+            PEER: lambda: call(stock, stock),
+            "compiled": lambda: call(stock, compiled(stock)),
+            EAGER_PEER: lambda: call(ours, ours),
+        },
         wall_clock=True,
         measures_memory=True,
     )

@@ -40,6 +40,7 @@ SHORT_NAMES = {
 }
 PEER_TITLES = {
     "compiled": "`torch.compile`",
+    "converted": "converted, eager",
     "cusparse": "cuSPARSE",
     "dense": "masked dense",
     "hugging": "stock",

@@ -32,6 +32,7 @@ def all_cases(settings: Settings) -> Iterator[Case]:
         yield from small.cases(settings)
         yield from losses.cpu_cases(settings)
         yield from everyday.cases(settings)
+        yield from layers.sweep_cases(settings)
         return
     yield from gpu_dense.gradient_cases(settings, DTYPES)
     yield from gpu_sparse.cases(settings, DTYPES)
@@ -43,6 +44,7 @@ def all_cases(settings: Settings) -> Iterator[Case]:
     yield from layers.cases(settings)
     yield from losses.gpu_cases(settings)
     yield from everyday.cases(settings)
+    yield from layers.sweep_cases(settings)
     yield from sweeps.cases(settings, DTYPES)
 
 

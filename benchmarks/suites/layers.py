@@ -1,5 +1,6 @@
-"""Converted layers: one on a large graph that stays, and a few on a new graph at every step."""
+"""Converted layers: on a large graph that stays, on a new one at every step, and at every size."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -12,9 +13,10 @@ from benchmarks.inputs.edges import (
     generated_edges,
     molecule_edges,
     sampled_edges,
+    uniform_edges,
 )
 from benchmarks.inputs.patterns import graph_files
-from benchmarks.problems.layers import PEER, Model, forward_backward
+from benchmarks.problems.layers import EAGER_PEER, PEER, Model, forward_backward
 
 GRAPH = "musae_github"
 # The least factors by which PyG's time and memory exceed ours there.
@@ -24,9 +26,16 @@ GAINS = {
     Model("TransformerConv", False): (7.0, 8.0),
     Model("GATConv", True): (6.0, 6.0),
     Model("GATv2Conv", True): (4.0, 2.5),
-    Model("TransformerConv", True): (4.0, 6.0),
+    Model("TransformerConv", True): (5.0, 6.0),
 }
-NEW_GRAPH_GAIN = 1.8
+NEW_GRAPH_GAIN, WIDE_HEAD_GAIN, LEAST_GAIN = 1.8, 4.3, 0.95
+# The sweep's inputs, heads, width of a head and edge features.
+SWEPT_SHAPES = ((16, 1, 16, 4), (128, 8, 32, 16), (1024, 16, 64, 128), (1024, 2, 512, 16))
+# Its nodes and edges. The last graph has far fewer edges than nodes.
+SWEPT_GRAPHS = {
+    "gpu": ((18, 40), (30, 900), (3000, 30_000), (30_000, 3000)),
+    "cpu": ((18, 40), (30, 900), (500, 5000), (2000, 200)),
+}
 
 
 def _large_graph(settings: Settings) -> tuple[str, Callable[[], Edges]]:
@@ -45,19 +54,57 @@ def cases(settings: Settings) -> Iterator[Case]:
         return
 
     def case(
-        kind: str, model: Model, graph: str, source: Callable[[], Edges], goal: Target
+        kind: str,
+        model: Model,
+        graph: str,
+        source: Callable[[], Edges],
+        goal: Target,
+        **options: bool,
     ) -> Case:
-        build = partial(forward_backward, settings, model, source, kind == "step")
+        build = partial(forward_backward, settings, model, source, **options)
         named = partial(Case, f"{kind}/{model.name}/{graph}/float32", build, goal)
-        return named((PEER,), ("compiled",)) if kind == "step" else named((PEER, "compiled"))
+        if kind == "compiled":
+            return named((EAGER_PEER,))
+        return named((PEER, "compiled")) if kind == "layer" else named((PEER,), ("compiled",))
 
+    large = _large_graph(settings)
     for model, (time, memory) in GAINS.items():
-        target = Target(peer_ratios={PEER: time}, peer_memory_ratios={PEER: memory})
-        yield case("layer", model, *_large_graph(settings), target)
+        is_plain = not model.has_edge_features
+        target = Target(
+            100 if is_plain else None, peer_ratios={PEER: time}, peer_memory_ratios={PEER: memory}
+        )
+        yield case("layer", model, *large, target, is_limited_by_host=is_plain)
+    skewed = partial(generated_edges, "skewed", settings.shrink, settings.device)
+    for width in (256, 512):
+        model = Model("GATConv", False, head_width=width, heads=1)
+        yield case(
+            "wide", model, f"skewed/1x{width}", skewed, Target(peer_ratios={PEER: WIDE_HEAD_GAIN})
+        )
+    for model in list(GAINS)[:3]:
+        yield case("compiled", replace(model, depth=3), *large, Target(), is_compiled=True)
     target = Target(peer_ratios={PEER: NEW_GRAPH_GAIN})
     molecules = partial(molecule_edges, settings.device)
     sampled = partial(sampled_edges, settings.shrink, settings.device)
     for model in GAINS:
-        yield case("step", replace(model, depth=3, head_width=16), "molecules", molecules, target)
+        deep = replace(model, depth=3, head_width=16)
+        yield case("step", deep, "molecules", molecules, target, is_new_graph=True)
     for model in GAINS:
-        yield case("step", replace(model, depth=2), "sampled", sampled, target)
+        yield case("step", replace(model, depth=2), "sampled", sampled, target, is_new_graph=True)
+
+
+def sweep_cases(settings: Settings) -> Iterator[Case]:
+    if not is_installed(PEER):
+        return
+    for model, (inputs, heads, width, edge_dim), (nodes, entries) in itertools.product(
+        GAINS, SWEPT_SHAPES, SWEPT_GRAPHS[settings.suite]
+    ):
+        shaped = replace(model, inputs=inputs, heads=heads, head_width=width, edge_dim=edge_dim)
+        sizes = (max(size // settings.shrink, 4) for size in (nodes, entries))
+        yield Case(
+            f"sizes/{model.name}/{inputs}_{heads}x{width}/{nodes}_{entries}/float32",
+            partial(
+                forward_backward, settings, shaped, partial(uniform_edges, *sizes, settings.device)
+            ),
+            Target(best_peer_ratio=LEAST_GAIN),
+            (PEER,),
+        )

@@ -8,7 +8,7 @@ SUITES = {
     "gpu_attention": (
         r"attention/\w+/(\w+|\w+/(8x8|4x16)|(musae_github|usroads|bcsstk16)\w*/\w+)/b?float\d+$"
     ),
-    "gpu_model": r"(training|patch|layer|step)/",
+    "gpu_model": r"(training|patch|layer|wide|compiled|step)/",
     "gpu_graph": r"graph/",
     "gpu_sparse": (
         r"sparse/(grad/(csr|segment|coo)|(forward|equal_indices|columns|other_pattern)/csr"
@@ -22,6 +22,7 @@ SUITES = {
     "gpu_loss": r"loss/",
     "gpu_everyday": r"everyday/",
     "gpu_small": r"small/",
+    "gpu_sizes": r"sizes/",
     "cpu_attention": r"attention/",
     "cpu_model": r"patch/",
     "cpu_sparse": r"sparse/",
@@ -29,6 +30,7 @@ SUITES = {
     "cpu_loss": r"loss/",
     "cpu_everyday": r"everyday/",
     "cpu_small": r"small/",
+    "cpu_sizes": r"sizes/",
 }
 # Samples for each contestant, and the seconds after which a slow peer gets no more.
 SAMPLING = {"gpu": (9, 0.1), "cpu": (21, 1.0)}

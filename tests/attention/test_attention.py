@@ -37,7 +37,9 @@ from oracles import assert_close
 # (D, Dv). GAT has only the second.
 WIDTHS = [(1, 1), (3, 4), (4, 3), (7, 8), (8, 7), (16, 16), (32, 32), (8, 64), (100, 32), (32, 100)]
 WIDTHS += [(128, 128), (255, 129), (256, 256), (256, 1), (1, 256), (0, 8), (8, 0)]
-COMPOSED_WIDTHS = [(257, 8), (8, 257), (600, 600)]
+# Float64 takes the composed path for these too.
+WIDE_WIDTHS = [(257, 8), (8, 257), (260, 512), (512, 512), (512, 300), (600, 600), (1024, 1024)]
+COMPOSED_WIDTHS = [(1025, 8), (8, 1025)]
 
 
 @attentions
@@ -67,7 +69,9 @@ def test_a_causal_pattern_matches_stock_attention(device):
 
 
 @attentions
-@pytest.mark.parametrize("widths", [WIDTHS, COMPOSED_WIDTHS], ids=["fused", "composed"])
+@pytest.mark.parametrize(
+    "widths", [WIDTHS, WIDE_WIDTHS, COMPOSED_WIDTHS], ids=["fused", "wide", "composed"]
+)
 def test_widths(device, dtype, kind, widths):
     graph = mixed(device)
     for i, pair in enumerate(widths):
@@ -92,7 +96,7 @@ def test_head_counts(device, kind):
 @attentions
 def test_heavy_lines_at_each_width(device, dtype, kind):
     graph = hubs(device)
-    for pair in [(1, 1), (7, 3), (32, 32), (32, 100), (256, 256), (8, 257)]:
+    for pair in [(1, 1), (7, 3), (32, 32), (32, 100), (256, 256), (8, 257), (512, 512), (8, 1025)]:
         check_attention(kind, graph, kind.operands(graph, 2, *pair, dtype))
 
 
@@ -111,7 +115,7 @@ def test_line_lengths(device, kind, side, lengths):
 
 
 @attentions
-@pytest.mark.parametrize("width", [8, 257])
+@pytest.mark.parametrize("width", [8, 1025])
 def test_scale_and_negative_slope(device, kind, width):
     graph = mixed(device)
     operands = kind.operands(graph, 2, 4, width, torch.float64)
@@ -119,7 +123,7 @@ def test_scale_and_negative_slope(device, kind, width):
         check_attention(kind, graph, operands, **{kind.option: value})
 
 
-@pytest.mark.parametrize("width", [4, 257])
+@pytest.mark.parametrize("width", [4, 1025])
 def test_the_kink_has_the_slope_that_leaky_relu_gives_it(device, width):
     graph = mixed(device)
     a, b, v, bias = GAT.operands(graph, 2, 0, width)
@@ -127,7 +131,7 @@ def test_the_kink_has_the_slope_that_leaky_relu_gives_it(device, width):
 
 
 @attentions
-@pytest.mark.parametrize("width", [8, 257])
+@pytest.mark.parametrize("width", [8, 1025])
 def test_minus_infinity_in_the_bias(device, dtype, kind, width):
     graph = with_lengths([5, 4, 1, 300, 400, 400, 0, 40], 30, device, shuffle=False)
     operands = kind.operands(graph, 2, 8, width, dtype)
@@ -221,7 +225,7 @@ def test_stride_zero(device, kind, dims):
 
 
 @attentions
-@pytest.mark.parametrize("width", [4, 257])
+@pytest.mark.parametrize("width", [4, 1025])
 def test_batch_dims_broadcast(device, kind, width):
     graph = hubs(device)
     full = kind.operands(graph, 2, 3, width, torch.float64, (2, 2))
@@ -247,7 +251,7 @@ def test_batch_dims_broadcast(device, kind, width):
 
 @attentions
 @pytest.mark.parametrize("dropout_p", [0.0, 0.5])
-@pytest.mark.parametrize("width", [4, 257])
+@pytest.mark.parametrize("width", [4, 1025])
 def test_nothing_to_attend_to(device, kind, width, dropout_p):
     cases = [(graph, 2, ()) for graph in without_entries(device)]
     cases += [(tiny(device), 0, ()), (tiny(device), 2, (0,)), (tiny(device), 2, (3, 0))]
@@ -260,7 +264,7 @@ def test_nothing_to_attend_to(device, kind, width, dropout_p):
 
 
 @attentions
-@pytest.mark.parametrize("width", [8, 257])
+@pytest.mark.parametrize("width", [8, 1025])
 def test_operators_and_output_masks(device, kind, width):
     graph = hubs(device)
     a, b, v, bias = kind.operands(graph, 2, 4, width)
@@ -308,7 +312,7 @@ def test_create_graph_gives_the_same_gradient(device, dtype, kind):
 
 
 @attentions
-@pytest.mark.parametrize("width", [3, 257])
+@pytest.mark.parametrize("width", [3, 1025])
 def test_gradient_penalty_with_a_dead_row(device, kind, width):
     graph = hubs(device)
     operands = kind.operands(graph, 2, 3, width, torch.float64, (1,))

@@ -75,7 +75,7 @@ def test_one_operand_requires_grad(device, form):
 @pytest.mark.parametrize("path", ["fused", "second", "tangent", "wide"])
 def test_no_features_are_stored_per_entry(device, form, path):
     graph = Graph(*torch.randint(50, (2, 10_000)), (50, 50), device)
-    heads, width = 2, 260 if path == "wide" else 256
+    heads, width = 2, 1028 if path == "wide" else 256
     given = form.operands(graph, heads, width)
 
     def step():

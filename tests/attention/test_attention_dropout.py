@@ -62,7 +62,7 @@ def assert_rate(events, p):
 def test_forward_and_backward_use_one_mask(device, dtype, kind, form):
     graph, p = cross(device, shuffle=form != "sorted"), 0.3
     keep = mask(kind, graph, p).double() / (1 - p)
-    operands = kind.operands(graph, 2, 8, 257 if form == "composed" else 8, dtype)
+    operands = kind.operands(graph, 2, 8, 1025 if form == "composed" else 8, dtype)
     grad, twice = kind.upstream(graph, operands[2]), form == "create_graph"
     results = gradients(seeded(kind.on(graph, dropout_p=p)), operands, grad, twice)
     expected = attention(kind, graph, operands, grad, keep)
@@ -70,7 +70,7 @@ def test_forward_and_backward_use_one_mask(device, dtype, kind, form):
 
 
 @attentions
-@pytest.mark.parametrize("width", [4, 257])
+@pytest.mark.parametrize("width", [4, 512, 1025])
 def test_each_batch_uses_its_own_seed(device, kind, width):
     graph = cross(device)
     operands = kind.operands(graph, 2, 4, width, torch.float64, (2, 2))
@@ -143,7 +143,7 @@ def test_no_dropout_draws_no_random_numbers(device, kind):
 @attentions
 def test_the_composed_path_has_the_fused_mask(device, kind):
     graph = cross(device)
-    fused, composed = (mask(kind, graph, 0.4, 3, batch=(2,), width=w) for w in (256, 257))
+    fused, composed = (mask(kind, graph, 0.4, 3, batch=(2,), width=w) for w in (256, 1025))
     assert torch.equal(fused, composed)
 
 
@@ -151,7 +151,7 @@ def test_the_composed_path_has_the_fused_mask(device, kind):
 @pytest.mark.parametrize("form", ["fused", "create_graph", "composed"])
 def test_dropping_everything_gives_zeros(device, kind, form):
     graph = cross(device)
-    operands = kind.operands(graph, 2, 4, 257 if form == "composed" else 4)
+    operands = kind.operands(graph, 2, 4, 1025 if form == "composed" else 4)
     grad = kind.upstream(graph, operands[2])
     results = gradients(kind.on(graph, dropout_p=1.0), operands, grad, form == "create_graph")
     assert not any(t.any() for t in results)
@@ -191,7 +191,7 @@ def test_bad_probability_or_seed(device, kind):
 
 
 @attentions
-@pytest.mark.parametrize("width", [SIDE, 257])
+@pytest.mark.parametrize("width", [SIDE, 1025])
 def test_graph_replays_draw_new_masks(cuda, kind, width):
     graph = cross(cuda)
     operands = [*revealing(kind, graph, 2, width=width), None]

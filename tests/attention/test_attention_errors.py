@@ -127,7 +127,7 @@ def test_bad_upstream_gradients_of_gatv2(device):
 def test_damaged_patterns(form, path):
     """On a GPU these trip a device assertion, which ends the process's use of it."""
     graph = hubs("cpu")
-    given, good = form.operands(graph, 2, 257 if path == "wide" else 4), graph.pattern.tensors
+    given, good = form.operands(graph, 2, 1025 if path == "wide" else 4), graph.pattern.tensors
     for at in range(len(good)):
         for wrong in (-1, 2**30):
             graph.pattern = tg.Pattern._of(t.clone() for t in good)

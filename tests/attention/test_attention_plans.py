@@ -53,6 +53,16 @@ def test_the_lean_kernels_at_every_width(cuda, form, dtype):
         check(form, graph, form.operands(graph, heads, width, dtype=dtype), OUT)
 
 
+@pytest.mark.parametrize("form", ["dot_all", "gat", "gatv2_edge"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("width", [384, 513])
+def test_wide_heads_with_every_option(device, form, dtype, width):
+    graph = uneven(device, nodes=40, entries=600)
+    given = FORMS[form].operands(graph, 4, width, dtype=dtype)
+    check(FORMS[form], graph, given)
+    check_with_dropout(FORMS[form], graph, given)
+
+
 @pytest.mark.parametrize("form", PLAIN, ids=lambda form: form.name)
 def test_the_lean_kernels_with_dropout_alone(device, form, dtype):
     graph = uneven(device)

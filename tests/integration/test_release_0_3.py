@@ -4,6 +4,7 @@
 wrote the files in `data/release_0_3`.
 """
 
+import pickle
 import sys
 from pathlib import Path
 
@@ -43,6 +44,12 @@ def test_pickled_model(device, pyg):
     model = torch.load(DATA / "model.pt", map_location=device, weights_only=False)
     _, ran = watch(assert_gives_what_it_gave, model, device)
     assert "_packed_attention" in ran
+
+
+def test_pickled_model_can_be_reverted(pyg):
+    model = tg.revert(torch.load(DATA / "model.pt", weights_only=False))
+    assert_gives_what_it_gave(model, "cpu")
+    assert b"torch_gradops" not in pickle.dumps(model.layers)
 
 
 def test_pickled_model_holds_the_layers_of_that_release(pyg):

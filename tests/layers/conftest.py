@@ -8,15 +8,14 @@ def needs_pyg(pyg):
     pass
 
 
-@pytest.fixture(params=["small", "large", "packed-small", "packed-large"])
+@pytest.fixture(params=["composed", "composed-folded", "packed", "packed-folded"])
 def regime(request, monkeypatch):
-    """The layers merge their linear maps on small inputs, and fold them on large ones.
+    """The usual eager call is packed into two operators, and any other is composed.
 
-    The usual eager call is packed into two operators, and any other is composed.
+    `TransformerConv` folds its edge features on a large graph.
     """
-    if not request.param.startswith("packed"):
-        monkeypatch.setattr("torch_gradops.nn._packed.MOST_CHANNELS", 0)
-    for name in ("SMALL_ON_CPU", "SMALL_ON_GPU"):
-        limit = 1 << 40 if request.param.endswith("small") else -1
-        monkeypatch.setattr(f"torch_gradops.nn._linear.{name}", limit)
-    monkeypatch.setattr("torch_gradops.nn._transformer.FOLDING_COST", 0)
+    home = "torch_gradops.conversion.pyg"
+    if request.param.startswith("composed"):
+        monkeypatch.setattr(f"{home}.packed.can_pack", lambda *_: False)
+    folds = request.param.endswith("folded")
+    monkeypatch.setattr(f"{home}.transformer.folding_pays", lambda *_: folds)

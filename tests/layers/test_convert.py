@@ -39,22 +39,6 @@ def graph(device):
     return draw(device, NODES, INPUTS), edges(device), draw(device, EDGES, EDGE_DIM)
 
 
-def test_convert_changes_only_the_three_classes(pyg):
-    class Own(pyg.nn.GATConv):
-        pass
-
-    layers = [stock_layer(name, "cpu") for name in LAYERS]
-    model = torch.nn.ModuleList([torch.nn.ModuleList(layers), Own(2, 2), pyg.nn.GCNConv(2, 2)])
-    parameters, text = list(model.parameters()), repr(model)
-    assert tg.convert(model) is model and tg.convert(model) is model
-    assert [type(layer) for layer in layers] == [getattr(tg.nn, name) for name in LAYERS]
-    assert [type(layer) for layer in model[1:]] == [Own, pyg.nn.GCNConv]
-    assert list(map(id, model.parameters())) == list(map(id, parameters))
-    assert repr(model) == text
-    with pytest.raises(TypeError, match="convert: model must be"):
-        tg.convert(layers)
-
-
 @each_layer
 def test_the_interface_is_pygs(pyg, name):
     ours, stock = getattr(tg.nn, name), getattr(pyg.nn, name)

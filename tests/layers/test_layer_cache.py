@@ -26,7 +26,7 @@ import torch_gradops as tg
 @pytest.fixture
 def built(monkeypatch):
     """Weak references to the patterns that layers build."""
-    from torch_gradops.nn._graph import Graph
+    from torch_gradops.conversion.pyg.graph import Graph
 
     patterns, build = [], Graph._build
 
@@ -98,7 +98,7 @@ def test_inference_mode(device):
 @pytest.mark.parametrize("form", ["int64", "int32", "edge_index", "pattern"])
 @pytest.mark.usefixtures("regime")
 def test_nothing_outlives_the_graph(device, pyg, built, name, form):
-    from torch_gradops.nn._cache import _entries
+    from torch_gradops.conversion.pyg.cache import _entries
 
     layer = twins(name, device, edge_dim=EDGE_DIM)[1]
     index = edges(device).to(torch.int32 if form == "int32" else torch.int64)
@@ -119,7 +119,7 @@ def test_nothing_outlives_the_graph(device, pyg, built, name, form):
 
 
 def test_a_data_set_of_graphs_keeps_few_patterns(built):
-    from torch_gradops.nn._cache import MOST_ENTRIES
+    from torch_gradops.conversion.pyg.cache import MOST_ENTRIES
 
     layer, x = twins("GATConv", "cpu")[1], draw("cpu", NODES, INPUTS)
     graphs = [edges("cpu") for _ in range(MOST_ENTRIES + 5)]

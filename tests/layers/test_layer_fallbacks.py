@@ -174,7 +174,7 @@ def test_bad_shapes(device, name):
     with pytest.raises(ValueError, match=r"pattern has shape \(10, 10\).*9 targets"):
         layer(x, tg.Pattern.from_edge_index(index, NODES + 1), features)
     for wrong in ((x[:, 1:], index, features), (x, index, features[:, 1:])):
-        with pytest.raises(RuntimeError, match=r"linear maps take \d features, but got"):
+        with pytest.raises(RuntimeError, match=r"linear maps take \d features|be multiplied"):
             layer(*wrong)
     layer.add_self_loops = False
     for wrong, message in (

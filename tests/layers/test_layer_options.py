@@ -1,5 +1,7 @@
 """Every option and form of `forward` gives PyG's results and gradients, on the fused path."""
 
+from importlib import import_module
+
 import pytest
 import torch
 from layer_twins import (
@@ -26,6 +28,7 @@ import torch_gradops as tg
 
 pytestmark = pytest.mark.usefixtures("regime")
 
+FOLDING = "torch_gradops.conversion.pyg.folding"
 COMMON = [{}, {"concat": False}, {"bias": False}, {"heads": 1}, {"flow": "target_to_source"}]
 OF_GATS = [{"add_self_loops": False}, {"residual": True}, {"negative_slope": -0.3}]
 OPTIONS = [
@@ -93,7 +96,9 @@ def test_fill_value(device, name, fill, flow):
         value = draw(device, *shape[1:]) if fill == () else fill
         pair[0].fill_value = pair[1].fill_value = value
         inputs = draw(device, NODES, INPUTS), edges(device), draw(device, *shape)
-        assert_fused_like_pyg(pair, *inputs, leaves=[value])
+        # A product of learned features is left to PyG, which has its second derivative.
+        (assert_like_pyg if fill == "mul" else assert_fused_like_pyg)(pair, *inputs, leaves=[value])
+        assert_fused_like_pyg(pair, *inputs[:2], inputs[2].detach(), leaves=[value])
 
 
 @pytest.mark.parametrize("fill", ["mean", "sum", "max", "mul"])
@@ -101,7 +106,7 @@ def test_a_fill_value_gives_the_same_bits_on_every_run(device, fill):
     layer = twins("GATConv", device, edge_dim=EDGE_DIM, fill_value=fill)[1].float()
     x, features = torch.randn(NODES, INPUTS), 1 + torch.randn(20000, EDGE_DIM) / 100
     inputs = x.to(device), torch.randint(NODES, (2, 20000)).to(device), features.to(device)
-    inputs[2].requires_grad_()
+    inputs[2].requires_grad_(fill != "mul")
     torch.testing.assert_close(step(layer, *inputs), step(layer, *inputs), rtol=0, atol=0)
 
 
@@ -133,11 +138,8 @@ def test_edge_features_without_edge_dim(device):
 def test_no_edges(device, name, options, nodes):
     inputs = draw(device, nodes, INPUTS), edges(device)[:, :0]
     assert_fused_like_pyg(twins(name, device, **options), *inputs, return_attention_weights=True)
-    stock, ours = twins(name, device, edge_dim=EDGE_DIM, **options)
-    features = draw(device, 0, EDGE_DIM)
-    results, gradients = step(ours, *inputs, features)
-    assert_same(results, [stock(*inputs, features)])
-    assert all(gradient is not None and gradient.isfinite().all() for gradient in gradients)
+    pair = twins(name, device, edge_dim=EDGE_DIM, **options)
+    assert_like_pyg(pair, *inputs, draw(device, 0, EDGE_DIM))
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -269,8 +271,12 @@ class LargestResult(TorchDispatchMode):
 @pytest.mark.parametrize("dropout", [0.0, 0.5])
 @pytest.mark.parametrize("name", ["GATConv", "TransformerConv"])
 def test_a_large_graph_has_no_vector_for_each_edge_and_head(device, name, dropout, monkeypatch):
-    for limit in ("SMALL_ON_CPU", "SMALL_ON_GPU"):
-        monkeypatch.setattr(f"torch_gradops.nn._linear.{limit}", 1000)
+    for limit in ("FEW_ELEMENTS_ON_CPU", "FEW_ELEMENTS_ON_GPU"):
+        monkeypatch.setattr(f"{FOLDING}.{limit}", 1000)
+    # The fixture has replaced this.
+    monkeypatch.setattr(
+        "torch_gradops.conversion.pyg.transformer.folding_pays", import_module(FOLDING).folding_pays
+    )
     layer = twins(name, device, edge_dim=EDGE_DIM, heads=8, dropout=dropout)[1]
     index = torch.randint(NODES, (2, 1000)).to(device)
     with LargestResult() as largest:

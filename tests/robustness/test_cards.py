@@ -49,7 +49,7 @@ def test_a_converted_layer_without_kernels_runs_pygs_code(pyg, monkeypatch, comp
     layer, x, edges = pyg.nn.TransformerConv(4, 4), torch.randn(9, 4), torch.randint(9, (2, 30))
     expected = layer(x, edges)
     tg.convert(layer)
-    monkeypatch.setattr("torch_gradops.nn._layer.stands_in_on", lambda device: False)
+    monkeypatch.setattr("torch_gradops.conversion.pyg.inputs.stands_in_on", lambda device: False)
     torch.compiler.reset()
     run = torch.compile(layer, backend="eager", fullgraph=True) if compiled else layer
     with torch.profiler.profile() as profile:

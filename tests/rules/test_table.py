@@ -14,7 +14,7 @@ import torch_gradops as tg
 
 def test_every_public_name_is_listed():
     public = {name for name in tg.__all__ if inspect.isfunction(getattr(tg, name))}
-    public -= {"convert", "patch"}  # these take no tensors
+    public -= {"convert", "revert", "report", "patch"}  # these take no tensors
     public -= {"causal_lm_loss"}  # a model calls it, with arguments of its own
     public |= {f"functions.{name}" for name in tg.functions.__all__}
     methods = inspect.getmembers(tg.Pattern, inspect.isroutine)

@@ -30,6 +30,14 @@ def seed(g):
     return torch.tensor(7, device=g.row.device)
 
 
+def edge_rows(g, heads):
+    """The two sets of rows of `_edge_dots`, for entries that are in the order of their rows."""
+    each = torch.arange(len(g.row), device=g.row.device)
+    partners = (g.row[:, None] * heads + torch.arange(heads, device=each.device)).flatten()
+    offsets = torch.arange(len(each) + 1, device=each.device) * heads
+    return [g.ptr, each, each.new_empty(0), offsets, partners, each.new_empty(0)]
+
+
 def attention(g, *operands, dropout_p=0.0):
     bias = operands[3] if len(operands) > 3 else None
     return *operands[:3], bias, g.pattern.tensors, 0.3, dropout_p, seed(g) if dropout_p else None
@@ -136,6 +144,8 @@ SAMPLES = [
     Sample("_group_entries", "", lambda g: (g.row, g.col, g.rows)),
     Sample("_sddmm", "rhd chd", lambda g, a, b: (a, b, g.pattern.tensors)),
     Sample("_spmm", "eh chd", lambda g, w, x: (w, x, g.pattern.tensors)),
+    Sample("_edge_dots", "rhd ed", lambda g, q, features: (q, features, edge_rows(g, q.shape[-2]))),
+    Sample("_edge_sums", "eh ed", lambda g, w, features: (w, features, edge_rows(g, w.shape[-1]))),
     Sample("_edge_softmax", "eh", lambda g, x: (x, g.pattern.tensors)),
     Sample(
         "_dropout_factors",

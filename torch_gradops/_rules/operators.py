@@ -146,6 +146,8 @@ OPERATORS = (
     Operator("gatv2_attention", cast=Cast.LOW),
     Operator("gatv2_attention_grad"),
     # Layers
+    Operator("_edge_dots", Batching.PATTERN, cast=Cast.LOW),
+    Operator("_edge_sums", Batching.PATTERN, cast=Cast.LOW),
     Operator("_project", traceable=False),
     Operator("_packed_attention", traceable=False),
     Operator("_start_comparison", traceable=False),

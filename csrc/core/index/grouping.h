@@ -35,7 +35,7 @@ struct GroupingView {
   Side sides[2];
   // Whether side 0 is given as offsets. It then gets no order.
   bool compressed = false;
-  // Whether each side has one more line, to which the given entries (i, i) move.
+  // Whether each side has one more line, to which the given entries (i, i) move, whatever i is.
   bool has_spare_line = false;
   // After the given entries come (0, 0), (1, 1) and so on, up to `count` in all.
   int64_t given_count = 0, count = 0;
@@ -48,10 +48,14 @@ struct GroupingView {
     return is_compressed(side) ? sides[0].extent + 1 : given_count;
   }
 
+  GRADOPS_INLINE bool is_spare(int64_t entry) const {
+    return has_spare_line && sides[0].given[entry] == sides[1].given[entry];
+  }
+
   GRADOPS_INLINE bool is_valid(int side, int64_t i) const {
     const Side& own = sides[side];
     const int64_t index = own.given[i];
-    if (!is_compressed(side)) return index >= 0 && index < own.extent;
+    if (!is_compressed(side)) return (index >= 0 && index < own.extent) || is_spare(i);
     const bool rises = i == 0 ? index == 0 : index >= 0 && index >= own.given[i - 1];
     return rises && (i == own.extent ? index == count : index <= count);
   }
@@ -65,8 +69,8 @@ struct GroupingView {
                              [&](int64_t line) { return own.given[line + 1] <= entry; });
     }
     const int64_t index = own.given[entry];
-    if (index < 0 || index >= own.extent) return 0;
-    return has_spare_line && index == sides[1 - side].given[entry] ? own.extent : index;
+    if (is_spare(entry)) return own.extent;
+    return index < 0 || index >= own.extent ? 0 : index;
   }
 };
 

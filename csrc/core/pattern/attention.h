@@ -7,8 +7,9 @@
 
 namespace gradops {
 
-// The widest head that the fused kernels take.
-constexpr int kMostHeadWidth = 256;
+// The widest head that the fused kernels take. A warp holds it in registers, which in float64 are
+// too few beyond the usual widths.
+constexpr int kMostUsualHeadWidth = 256, kMostHeadWidth = 1024;
 
 // The operands of core/pattern/scores.h, or their gradients. Those that a score does not take, or a
 // call does not have, are null.

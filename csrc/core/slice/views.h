@@ -142,7 +142,8 @@ struct VectorOperand {
 };
 
 // grad_mat (row-major) = outer(grad, conj(vec)) and grad_vec (dense) = matᴴ grad. A null result is
-// skipped. A complex element is two of `type`, and counts as one in the strides.
+// skipped. A complex element is two of `type`, and counts as one in the strides. On CUDA a real
+// `grad` may be null, and then stands for ones.
 struct MatrixVectorView {
   Dtype type{};
   bool complex = false;

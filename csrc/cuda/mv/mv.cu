@@ -225,9 +225,29 @@ void run_pass(const StripPlan& plan, Sum sum, void* result, Context& context) {
   }
 }
 
+struct Ones {
+  uint16_t float16 = 0x3c00, bfloat16 = 0x3f80;
+  float float32 = 1;
+  double float64 = 1;
+};
+__device__ const Ones kOnes{};
+
+// Filling a tensor with it would cost a launch.
+template <class T>
+VectorOperand repeated_one() {
+  void* address = nullptr;
+  check(cudaGetSymbolAddress(&address, kOnes));
+  const size_t offset = sizeof(T) == 8                ? offsetof(Ones, float64)
+                        : sizeof(T) == 4              ? offsetof(Ones, float32)
+                        : std::is_same_v<T, BFloat16> ? offsetof(Ones, bfloat16)
+                                                      : offsetof(Ones, float16);
+  return {static_cast<char*>(address) + offset, 0};
+}
+
 template <class T, int kParts>
-void run_mv_grad(const MatrixVectorView& view, Context& context) {
+void run_mv_grad(MatrixVectorView view, Context& context) {
   constexpr int N = kPackSize<T>;
+  if (view.grad.data == nullptr) view.grad = repeated_one<T>();
   StripPlan plan{
       view.mat,           view.grad_mat, view.rows, view.columns * kParts, view.row_stride * kParts,
       view.column_stride, view.grad,     view.vec};

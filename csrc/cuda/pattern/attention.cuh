@@ -18,6 +18,9 @@ constexpr Occupancy occupancy_of(Extras extras, AttentionPass pass) {
   using T = typename Layout::Element;
   constexpr int kPackedWords = Layout::kGeneral ? 8 : Layout::kFeatures * sizeof(T) / 4;
   if (sizeof(T) == 8) return {1, 2};
+  if (Layout::kFeatures > 16) return {1, 2};
+  if (Layout::kFeatures == 16 && Layout::kLanes == kWarp)
+    return Score::kHasFeatures ? Occupancy{1, 3} : Occupancy{2, 4};
   if (kPackedWords == 8 && !Score::kHasFeatures && Layout::kLanes != 0) {
     const bool needs_more = extras != kNoExtras && (sizeof(T) == 4 || pass == kByColumns);
     return {2, (sizeof(T) == 2 ? 5 : 8) - needs_more};
@@ -75,6 +78,14 @@ void with_attention_variant(const Needs& needs, Visitor visit) {
   if constexpr (sizeof(T) < 8) {
     constexpr int N = kPackSize<T>;
     const int64_t padded = needs.wide_indices ? 0 : power_of_two_above(needs.width);
+    if (needs.width > kMostUsualHeadWidth) {
+      if (padded == 4 * 4 * kWarp && needs.misalignment % 4 == 0) {
+        among(HeadLayout<T, 4, 4, kWarp, true>{}, all);
+      } else {
+        among(HeadLayout<T, 1, kMostHeadWidth / kWarp, kWarp, true>{}, all);
+      }
+      return;
+    }
     if (padded > 0 && padded <= kWarp * N && needs.misalignment % N == 0) {
       // Every lane repeats an entry's softmax, so scores that leave registers free take fewer
       // lanes.
@@ -97,7 +108,7 @@ void with_attention_variant(const Needs& needs, Visitor visit) {
       return;
     }
   }
-  among(HeadLayout<T, 1, kMostHeadWidth / kWarp, 1>{}, all);
+  among(HeadLayout<T, 1, kMostUsualHeadWidth / kWarp, 1>{}, all);
 }
 
 template <class T, class View>

@@ -63,9 +63,10 @@ Tensor gradient_buffer(const Attention& a, const HeadShape& shape, Role role) {
 }  // namespace
 
 bool can_fuse(const Attention& a) {
-  return a.summed().is_meta() ||
-         (a.summed().size(-1) <= kMostHeadWidth &&
-          (a.score == Score::kGat || a.in[kRow].size(-1) <= kMostHeadWidth));
+  const Tensor& model = a.summed();
+  const int64_t most = model.scalar_type() == at::kDouble ? kMostUsualHeadWidth : kMostHeadWidth;
+  return model.is_meta() ||
+         (model.size(-1) <= most && (a.score == Score::kGat || a.in[kRow].size(-1) <= most));
 }
 
 Attended fused_attention(const Checks& check, const Attention& a, bool return_weights) {

@@ -14,8 +14,9 @@ Tensor column_sums(const Tensor& matrix) {
   constexpr int64_t kMostRowsForOneLaunch = 2048;
   const int64_t rows = matrix.size(0), columns = matrix.size(1);
   if (columns == 0 || rows <= (matrix.is_cuda() ? kMostRowsForOneLaunch : 1)) return matrix.sum(0);
-  const Tensor one = at::ones({}, matrix.options()), sums = at::empty({columns}, matrix.options());
-  const VectorOperand ones{one.data_ptr(), 0};
+  const Tensor one = matrix.is_cpu() ? at::ones({}, matrix.options()) : Tensor();
+  const Tensor sums = at::empty({columns}, matrix.options());
+  const VectorOperand ones{one.defined() ? one.data_ptr() : nullptr, 0};
   run_on(matrix.device(),
          MatrixVectorView{dtype_of(matrix), false, rows, columns, matrix.const_data_ptr(),
                           matrix.stride(0), columns > 1 ? matrix.stride(1) : 1, ones, ones, nullptr,

@@ -79,6 +79,8 @@ void run_on(c10::Device device, const WithStrips<AttentionGradView>& call) {
 }
 void run_on(c10::Device device, const LineCheckView& view) { run_on_cuda(device, view); }
 void run_on(c10::Device device, const ComparisonView& view) { run_on_cuda(device, view); }
+void run_on(c10::Device device, const StackView& view) { run_on_cuda(device, view); }
+void run_on(c10::Device device, const UnfoldView& view) { run_on_cuda(device, view); }
 
 bool mixes_dtypes(c10::Device device) { return device.is_cuda(); }
 

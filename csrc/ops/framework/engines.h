@@ -6,6 +6,7 @@
 #include "core/index/comparison.h"
 #include "core/index/line_check.h"
 #include "core/index/match.h"
+#include "core/layer/maps.h"
 #include "core/pattern/attention.h"
 #include "core/pattern/products.h"
 #include "core/slice/views.h"
@@ -27,6 +28,8 @@ void run_on(c10::Device device, const AttentionGradView& view);
 void run_on(c10::Device device, const PlanView& view);
 void run_on(c10::Device device, const LineCheckView& view);
 void run_on(c10::Device device, const ComparisonView& view);
+void run_on(c10::Device device, const StackView& view);
+void run_on(c10::Device device, const UnfoldView& view);
 
 // Whether the slice engine takes a 16-bit slice input, and converts between 16 bits and float32.
 bool mixes_dtypes(c10::Device device);

@@ -1,8 +1,10 @@
-// Tells an ordinary backward pass from one that is traced, batched or differentiated.
+// Tells an ordinary backward pass from one that is traced, batched or differentiated, and saves
+// such a pass the cost of the dispatcher.
 #pragma once
 
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/as_strided_native.h>
 #include <c10/core/GradMode.h>
 
 #include "ops/framework/derivative.h"
@@ -26,5 +28,21 @@ class PlainBackward {
  private:
   std::optional<at::AutoDispatchBelowADInplaceOrView> guard_;
 };
+
+// A view of an ordinary tensor that autograd does not see, `offset` elements into it.
+inline Tensor plain_view(const Tensor& base, at::IntArrayRef sizes, at::IntArrayRef strides,
+                         int64_t offset = 0) {
+  return at::native::as_strided_tensorimpl(base, sizes, strides, base.storage_offset() + offset);
+}
+
+inline Tensor plain_rows(const Tensor& matrix, int64_t first, int64_t count) {
+  c10::DimVector sizes(matrix.sizes());
+  sizes[0] = count;
+  return plain_view(matrix, sizes, matrix.strides(), first * matrix.stride(0));
+}
+
+inline Tensor plain_transpose(const Tensor& matrix) {
+  return plain_view(matrix, {matrix.size(1), matrix.size(0)}, {matrix.stride(1), matrix.stride(0)});
+}
 
 }  // namespace gradops

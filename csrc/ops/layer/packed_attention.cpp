@@ -38,8 +38,10 @@ enum Position : uint8_t {
 //   GATv2   col, row, skip; without `row`, `col` stands for it
 class PackedCall {
  public:
-  explicit PackedCall(Values arguments)
-      : packed(arguments[kPacked].toTensor()),
+  // If `is_plain`, autograd need not see the views that are taken.
+  PackedCall(Values arguments, bool is_plain)
+      : is_plain(is_plain),
+        packed(arguments[kPacked].toTensor()),
         heads(arguments[kHeads].toInt()),
         channels(arguments[kChannels].toInt()),
         width(heads * channels),
@@ -63,15 +65,20 @@ class PackedCall {
   }
 
   Tensor by_head(const Tensor& matrix) const {
+    if (is_plain && matrix.dim() == 2 && matrix.size(1) == width) return heads_at(matrix, 0);
     return matrix.reshape_symint({matrix.sym_size(0), heads, channels});
   }
   // Undefined if the score has no such operand.
   Tensor block(const Tensor& matrix, Role role) const {
     if (starts_[role] < 0) return {};
-    return is_scalar(role) ? matrix.narrow(1, starts_[role], heads)
-                           : by_head(matrix.narrow(1, starts_[role], width));
+    return is_scalar(role) ? columns(matrix, starts_[role], heads)
+                           : heads_at(matrix, starts_[role]);
   }
-  Tensor skip(const Tensor& matrix) const { return matrix.narrow(1, skip_start_, width); }
+  Tensor skip(const Tensor& matrix) const { return columns(matrix, skip_start_, width); }
+  Tensor columns(const Tensor& matrix, int64_t first, int64_t count) const {
+    if (!is_plain) return matrix.narrow(1, first, count);
+    return plain_view(matrix, {matrix.size(0), count}, matrix.strides(), first * matrix.stride(1));
+  }
   bool shares_block() const { return starts_[kRow] == starts_[kCol]; }
 
   // The packed gradient from differentiable operators.
@@ -91,12 +98,20 @@ class PackedCall {
     return operand.dim() == 2 ? operand : operand.reshape_symint({operand.sym_size(0), width});
   }
 
+  const bool is_plain;
   const Tensor& packed;
   const int64_t heads, channels, width;
   const bool spare, has_skip;
   Attention attention;
 
  private:
+  Tensor heads_at(const Tensor& matrix, int64_t first) const {
+    if (!is_plain) return by_head(matrix.narrow(1, first, width));
+    const int64_t step = matrix.stride(1);
+    return plain_view(matrix, {matrix.size(0), heads, channels},
+                      {matrix.stride(0), channels * step, step}, first * step);
+  }
+
   bool is_scalar(Role role) const { return attention.score == Score::kGat && role != kValue; }
 
   void lay_out() {
@@ -130,7 +145,7 @@ class PackedCall {
 void attend_packed(const c10::OperatorHandle&, torch::jit::Stack* stack) {
   const WithoutAutocast exact_dtypes;
   const Values arguments = torch::jit::last(*stack, kArguments);
-  const PackedCall call(arguments);
+  const PackedCall call(arguments, true);
   const Attention& a = call.attention;
   const Checks check(a.names().op);
   a.check(check);
@@ -139,8 +154,9 @@ void attend_packed(const c10::OperatorHandle&, torch::jit::Stack* stack) {
     return fused_attention(check, a, arguments[kReturnWeights].toBool());
   });
   const int64_t rows = results.out.size(0) - call.spare;
-  const Tensor out = call.flat(results.out).narrow(0, 0, rows).to(arguments[kDtype].toScalarType());
-  if (call.has_skip) out.add_(call.skip(call.packed).narrow(0, 0, rows));
+  const Tensor out = plain_view(results.out, {rows, call.width}, {call.width, 1})
+                         .to(arguments[kDtype].toScalarType());
+  if (call.has_skip) out.add_(plain_rows(call.skip(call.packed), 0, rows));
   if (arguments[kOutBias].isTensor()) out.add_(arguments[kOutBias].toTensor());
   torch::jit::drop(*stack, kArguments);
   torch::jit::push(*stack, out, results.weights);
@@ -185,14 +201,16 @@ Tensors packed_vjp(const Call& call, const Tensors& grads) {
   if (out_grad.defined() && call.needs(kOutBias))
     results[kOutBias] = is_plain ? column_sums(out_grad) : out_grad.sum(0);
   if (call.needed == positions(kOutBias)) return results;
-  const PackedCall packed(call.arguments);
+  const PackedCall packed(call.arguments, bool{is_plain});
   const Tensor& matrix = packed.packed;
   if (out_grad.defined()) {
     out_grad = out_grad.to(matrix.scalar_type());
     if (packed.spare) {
       // The spare row of the packed matrix holds zeros.
-      out_grad = is_plain ? at::cat({out_grad, matrix.narrow(0, -1, 1).narrow(1, 0, packed.width)})
-                          : at::constant_pad_nd(out_grad, {0, 0, 0, 1});
+      out_grad = is_plain
+                     ? at::cat({out_grad, packed.columns(plain_rows(matrix, matrix.size(0) - 1, 1),
+                                                         0, packed.width)})
+                     : at::constant_pad_nd(out_grad, {0, 0, 0, 1});
     }
   }
   const uint32_t wanted = wanted_roles(call, packed.attention);

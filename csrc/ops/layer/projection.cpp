@@ -1,24 +1,20 @@
-// All the linear maps of a layer as one matrix product. Its result has a block of columns for each
-// map, and then one for each vector `att` of GAT: that vector's dot products with the heads of the
-// first map, which are linear in `x` too.
+// All the linear maps of a layer as one matrix product, with a block of columns for each of `Maps`.
 //
 // This operator and `_packed_attention` only save host time, so they have no rule for tracing,
 // `vmap` or forward mode. Their backward pass may still be traced, batched or differentiated.
 #include <ATen/ops/addmm.h>
-#include <ATen/ops/cat.h>
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/mm.h>
-#include <ATen/ops/zeros.h>
 
-#include "core/common.h"
 #include "ops/dense/column_sums.h"
 #include "ops/framework/operators.h"
 #include "ops/framework/plain_backward.h"
+#include "ops/layer/maps.h"
 
 namespace gradops {
 namespace {
 
-constexpr int kMostMaps = 4, kMostAtts = 2;
 enum ProjectionPosition : uint8_t {
   kX,
   kWeights,
@@ -27,137 +23,95 @@ enum ProjectionPosition : uint8_t {
   kScoresOnly = kBiases + kMostMaps,
   kSpareColumns,
   kCasts,
+  kReturnsFirst,
   kProjectionArguments
 };
 
-Tensor joined(at::TensorList parts) { return parts.size() == 1 ? parts[0] : at::cat(parts); }
-
-class Maps {
- public:
-  explicit Maps(Values arguments) : scores_only_(arguments[kScoresOnly].toBool()) {
-    for (int i = kWeights; i < kBiases; ++i) {
-      if (arguments[i].isTensor())
-        (i < kAtts ? weights_ : atts_).push_back(arguments[i].toTensor());
-    }
-  }
-
-  bool has_scores() const { return !atts_.empty(); }
-
-  Tensor stacked_weights() const {
-    c10::SmallVector<Tensor, kMostMaps + 1> parts;
-    if (!scores_only_) parts.append(weights_.begin(), weights_.end());
-    if (has_scores())
-      parts.push_back(joined(atts_).unsqueeze(3).mul(by_head(weights_[0])).sum(2).flatten(0, 1));
-    return joined(parts);
-  }
-
-  // Undefined if no map has a bias.
-  Tensor stacked_biases(Values arguments) const {
-    const Values given = arguments.slice(kBiases, weights_.size());
-    if (std::none_of(given.begin(), given.end(), std::mem_fn(&c10::IValue::isTensor))) return {};
-    TORCH_CHECK(!has_scores(), "_project: maps with scores take no bias");
-    c10::SmallVector<Tensor, kMostMaps> parts;
-    for (size_t i = 0; i < given.size(); ++i) {
-      parts.push_back(given[i].isTensor()
-                          ? given[i].toTensor()
-                          : at::zeros({weights_[i].size(0)}, weights_[i].options()));
-    }
-    return joined(parts);
-  }
-
-  // Gives each map its rows of `stacked`, from position `first` of `results` on.
-  void unstack(const Tensor& stacked, ProjectionPosition first, const Call& call,
-               Tensors& results) const {
-    c10::SymInt row = 0;
-    for (size_t i = 0; !scores_only_ && i < weights_.size(); ++i) {
-      const c10::SymInt rows = weights_[i].sym_size(-2);
-      if (call.needs(first + i)) results[first + i] = stacked.narrow_symint(0, row, rows);
-      row += rows;
-    }
-  }
-
-  // Adds what reaches the first map and the vectors `att` from the last rows of `stacked`.
-  void unfold(const Tensor& stacked, const Call& call, Tensors& results) const {
-    const Tensor weight = by_head(weights_[0]);
-    const c10::SymInt heads = weight.sym_size(0), count = static_cast<int64_t>(atts_.size());
-    const Tensor scores = stacked.narrow_symint(0, -count * heads, count * heads)
-                              .reshape_symint({count, heads, weight.sym_size(2)});
-    if (call.needs(kAtts) || call.needs(kAtts + 1)) {
-      const Tensor both = scores.unsqueeze(2).mul(weight).sum(3);
-      for (int i = 0; i < static_cast<int>(atts_.size()); ++i)
-        results[kAtts + i] = both.narrow(0, i, 1);
-    }
-    if (!call.needs(kWeights)) return;
-    Tensor total = scores_only_ ? Tensor() : by_head(results[kWeights]);
-    for (int i = 0; i < static_cast<int>(atts_.size()); ++i) {
-      const Tensor left = atts_[i].permute({1, 2, 0}), right = scores[i].unsqueeze(1);
-      total = total.defined() ? total.addcmul(left, right) : left.mul(right);
-    }
-    results[kWeights] = total.reshape_symint(weights_[0].sym_sizes());
-  }
-
-  at::ScalarType dtype() const { return weights_[0].scalar_type(); }
-
- private:
-  Tensor by_head(const Tensor& weight) const {
-    return weight.reshape_symint({atts_[0].sym_size(1), atts_[0].sym_size(2), weight.sym_size(1)});
-  }
-
-  c10::SmallVector<Tensor, kMostMaps> weights_, atts_;
-  bool scores_only_;
-};
+Maps maps_in(Values arguments) {
+  return {arguments.slice(kWeights, kMostMaps), arguments.slice(kAtts, kMostAtts),
+          arguments[kScoresOnly].toBool()};
+}
 
 // Returns the stacked weights too if the gradient of `x` would have to stack them again.
 void project(const c10::OperatorHandle&, torch::jit::Stack* stack) {
   const WithoutAutocast exact_dtypes;
   const Values arguments = torch::jit::last(*stack, kProjectionArguments);
+  const Values given_biases = arguments.slice(kBiases, kMostMaps);
   const Tensor& x = arguments[kX].toTensor();
-  const Maps maps(arguments);
-  Tensor weights = maps.stacked_weights(), biases = maps.stacked_biases(arguments);
-  TORCH_CHECK(x.dim() == 2 && x.size(1) == weights.size(1), "the layer's linear maps take ",
-              weights.size(1), " features, but got a tensor of shape ", x.sizes());
-  if (arguments[kCasts].toBool()) {
-    weights = weights.to(x.scalar_type());
-    if (biases.defined()) biases = biases.to(x.scalar_type());
-  }
-  const int64_t rows = x.size(0), width = weights.size(0);
+  const Maps maps = maps_in(arguments);
+  maps.check(x, given_biases);
+  TORCH_CHECK(arguments[kCasts].toBool() || x.scalar_type() == maps.dtype(),
+              "the layer's linear maps take ", maps.dtype(), ", but got a tensor of ",
+              x.scalar_type());
+  const int64_t rows = x.size(0), width = maps.stacked_rows();
   const bool spare = arguments[kSpareColumns].toBool();
   // The scores must not put the heads of later rows out of alignment.
-  const bool pads = maps.has_scores() && !arguments[kScoresOnly].toBool();
+  const bool pads = maps.has_scores() && maps.count() > 0;
   const int64_t pitch = pads ? round_up(width, width > 256 ? 32 : 8) : width;
   const Tensor packed = at::empty_strided({rows + spare, width}, {pitch, 1}, x.options());
-  Tensor product = spare ? packed.narrow(0, 0, rows) : packed;
+  auto [weights, biases] =
+      maps.stack(given_biases, x.scalar_type(), spare ? plain_rows(packed, rows, 1) : Tensor());
+  Tensor product = plain_rows(packed, 0, rows);
   if (biases.defined()) {
-    at::addmm_out(product, biases, x, weights.t());
+    at::addmm_out(product, biases, x, plain_transpose(weights));
   } else {
-    at::mm_out(product, x, weights.t());
+    at::mm_out(product, x, plain_transpose(weights));
   }
-  if (spare) packed[rows].zero_();
   if (weights.is_same(arguments[kWeights].toTensor()) || !x.requires_grad()) weights = Tensor();
+  const Tensor first = arguments[kReturnsFirst].toBool()
+                           ? plain_view(packed, {rows, maps.rows_of(0).expect_int()}, {pitch, 1})
+                           : Tensor();
   torch::jit::drop(*stack, kProjectionArguments);
-  torch::jit::push(*stack, packed, weights);
+  torch::jit::push(*stack, packed, weights, first);
+}
+
+// Only `_packed_attention` gets the whole result, so its gradient is nobody else's to keep.
+Tensor with_first_block(const Tensor& grad, const Tensor& of_first, bool is_plain) {
+  if (!is_plain) {
+    return grad.add(
+        at::constant_pad_nd_symint(of_first, {0, grad.sym_size(1) - of_first.sym_size(1)}));
+  }
+  plain_view(grad, of_first.sizes(), grad.strides()).add_(of_first);
+  return grad;
 }
 
 Tensors project_vjp(const Call& call, const Tensors& grads) {
   const Tensor& x = call.tensor(kX);  // which may be unread, and then has a leading dim of 0
-  const Maps maps(call.arguments);
+  const Maps maps = maps_in(call.arguments);
   Tensor grad = strided_grad(grads[0]);
-  const PlainBackward is_plain(grad);
-  if (call[kSpareColumns].toBool()) grad = grad.narrow_symint(0, 0, x.sym_size(-2));
+  // The stacked weights are a constant, and have no place among the gradients.
+  const Tensor of_first = grads.size() > 1 ? grads[1] : Tensor();
+  const PlainBackward is_plain({grad, of_first});
+  if (of_first.defined()) grad = with_first_block(grad, of_first, bool{is_plain});
+  const auto rows_of = [&](const Tensor& tensor, const c10::SymInt& first,
+                           const c10::SymInt& count) {
+    return is_plain ? plain_rows(tensor, first.expect_int(), count.expect_int())
+                    : tensor.narrow_symint(0, first, count);
+  };
   Tensors results(kScoresOnly);
+  const auto unstack = [&](const Tensor& stacked, ProjectionPosition first) {
+    c10::SymInt row = 0;
+    for (size_t i = 0; i < maps.count(); row += maps.rows_of(i++)) {
+      if (call.needs(first + i)) results[first + i] = rows_of(stacked, row, maps.rows_of(i));
+    }
+  };
+  if (call[kSpareColumns].toBool()) grad = rows_of(grad, 0, x.sym_size(-2));
   if (call.needs(kX)) {
     const Tensor& saved = call.outputs[1];
     results[kX] =
-        grad.mm(is_plain && saved.defined() ? saved : maps.stacked_weights().to(x.scalar_type()));
+        grad.mm(is_plain && saved.defined() ? saved : maps.composed_weights().to(x.scalar_type()));
   }
   if ((call.needed & (positions(kBiases) - positions(kWeights))) != 0) {
-    const Tensor stacked = grad.t().mm(x).to(maps.dtype());
-    maps.unstack(stacked, kWeights, call, results);
-    if (maps.has_scores()) maps.unfold(stacked, call, results);
+    const Tensor stacked = (is_plain ? plain_transpose(grad) : grad.t()).mm(x).to(maps.dtype());
+    unstack(stacked, kWeights);
+    if (maps.has_scores()) {
+      const auto [weight, atts] = maps.unfold(stacked, bool{is_plain});
+      results[kWeights] = weight;
+      std::copy(atts.begin(), atts.end(), results.begin() + kAtts);
+    }
   }
   if (call.needed >> kBiases != 0)
-    maps.unstack((is_plain ? column_sums(grad) : grad.sum(0)).to(maps.dtype()), kBiases, call,
-                 results);
+    unstack((is_plain ? column_sums(grad) : grad.sum(0)).to(maps.dtype()), kBiases);
   return results;
 }
 
@@ -182,13 +136,15 @@ const Derivative kProjectionDerivative{"GradopsProjectBackward",
 
 }  // namespace
 
-// `spare` adds a row of zeros. With `casts`, the maps are rounded to the dtype of `x`.
+// `spare` adds a row of zeros. With `casts`, the maps are rounded to the dtype of `x`. With
+// `returns_first`, the last result is the first map's block, for a use beside the attention.
 TORCH_LIBRARY_FRAGMENT(gradops, library) {
-  define(library,
-         "_project(Tensor x, Tensor weight0, Tensor? weight1, Tensor? weight2, Tensor? weight3, "
-         "Tensor? att0, Tensor? att1, Tensor? bias0, Tensor? bias1, Tensor? bias2, Tensor? bias3, "
-         "bool scores_only, bool spare, bool casts) -> (Tensor, Tensor)",
-         Boxed<project>{}, kProjectionDerivative);
+  define(
+      library,
+      "_project(Tensor x, Tensor weight0, Tensor? weight1, Tensor? weight2, Tensor? weight3, "
+      "Tensor? att0, Tensor? att1, Tensor? bias0, Tensor? bias1, Tensor? bias2, Tensor? bias3, "
+      "bool scores_only, bool spare, bool casts, bool returns_first) -> (Tensor, Tensor, Tensor)",
+      Boxed<project>{}, kProjectionDerivative);
 }
 
 }  // namespace gradops

@@ -1,23 +1,14 @@
-"""Edge features: those of added self-loops, and products that stand in for projecting them."""
-
-from typing import Any
+"""The edge features of a GAT's entries, among which are the self-loops that it adds."""
 
 import torch
 from torch import Tensor
 
-from torch_gradops._attention import sddmm, spmm
+from torch_gradops._attention import spmm
 from torch_gradops._pattern import Pattern
-from torch_gradops.nn._graph import Graph, is_adjacency
+from torch_gradops.conversion.pyg.graph import Graph, is_adjacency
 
 SUMS = ("mean", "sum", "add")
 REDUCTIONS = (*SUMS, "mul", "min", "max", "amin", "amax")
-
-
-def _by_owner(owners: Tensor, count: int, repeats: int) -> Pattern:
-    """Row `owners[k]` has the column `k // repeats`."""
-    edges = torch.arange(owners.shape[0], dtype=owners.dtype, device=owners.device)
-    shape = count, owners.shape[0] // repeats
-    return Pattern.from_coo(owners, edges if repeats == 1 else edges // repeats, shape, check=False)
 
 
 def _loop_owners(graph: Graph) -> Tensor:
@@ -64,11 +55,13 @@ def _reduced(graph: Graph, features: Tensor, reduction: str) -> Tensor:
     )
 
 
-def entry_features(graph: Graph, given: Tensor, fill: Any) -> Tensor:
+def entry_features(graph: Graph, given: Tensor, fill: str | float | Tensor | None) -> Tensor:
     """`[entries, width]`, from the `[edges]` or `[edges, width]` features of the given edges."""
     features = given.unsqueeze(1) if given.dim() == 1 else given
     if not graph.has_spare:
         return features
+    if not features.is_floating_point():
+        features = features.to(torch.get_default_dtype())
     # A replaced loop may hold an infinity, such as 1 / distance, which must reach no gradient.
     if isinstance(fill, str) and fill in SUMS:
         return _with_summed_loops(graph, features, fill == "mean")
@@ -81,42 +74,3 @@ def entry_features(graph: Graph, given: Tensor, fill: Any) -> Tensor:
     else:
         added = features.new_full(shape, 1 if fill is None else fill)
     return torch.cat([features, added])
-
-
-def head_blocks(weight: Tensor, heads: int) -> Tensor:
-    """`[H * C, width]` → `[H * C, H * width]`, with zeros between the heads.
-
-    One product with this is much faster than a narrow one for each head.
-    """
-    own_head = torch.eye(heads, dtype=weight.dtype, device=weight.device).view(heads, 1, -1, 1)
-    return (weight.view(heads, -1, 1, weight.shape[1]) * own_head).view(len(weight), -1)
-
-
-class IncomingFeatures:
-    """Products, head by head, of each target with the `[edges, width]` features of its edges."""
-
-    def __init__(self, graph: Graph, features: Tensor, heads: int) -> None:
-        edges, self.width = features.shape
-        self.targets, self.edges, self.heads = graph.targets, edges, heads
-        # Heads that share features by a stride of 0 would each get a gradient of their own.
-        # Where one is needed, every head of a target becomes a row instead.
-        rows = heads if features.requires_grad and torch.is_grad_enabled() else 1
-        self.row_heads = heads // rows
-
-        def build() -> Pattern:
-            first = graph.edge_targets().long().unsqueeze(1) * rows
-            owners = first + torch.arange(rows, device=first.device)
-            return _by_owner(owners.flatten(), graph.targets * rows, rows)
-
-        self.pattern = graph.shared(("incoming", rows), build)
-        self.features = features.unsqueeze(1).expand(edges, self.row_heads, self.width)
-
-    def dots(self, vectors: Tensor) -> Tensor:
-        """`[targets, H * width]` → `[edges, H]`."""
-        by_row = vectors.reshape(-1, self.row_heads, self.width)
-        return sddmm(self.pattern, by_row, self.features).view(self.edges, self.heads)
-
-    def sums(self, weights: Tensor) -> Tensor:
-        """`[edges, H]` → `[targets, H * width]`."""
-        by_row = spmm(self.pattern, weights.reshape(-1, self.row_heads), self.features)
-        return by_row.view(self.targets, self.heads * self.width)

@@ -1,7 +1,7 @@
 """The graph of one call of a layer, as a `Pattern`, from whichever form it came in."""
 
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,22 +10,19 @@ from torch_geometric.utils import add_self_loops, remove_self_loops
 from torch_geometric.utils.sparse import set_sparse_value
 
 from torch_gradops._pattern import Pattern
-from torch_gradops.nn._cache import Memo
+from torch_gradops.conversion.pyg.cache import Memo
 
 Derived = TypeVar("Derived")
+Edges: TypeAlias = Tensor | Pattern
+# A layer's result, alone or with the edges that took part and their weights.
+Result: TypeAlias = Tensor | tuple[Tensor, tuple[Edges, Tensor]]
 
 
-def is_adjacency(edges: Any) -> bool:
+def is_adjacency(edges: object) -> bool:
     return isinstance(edges, Tensor) and edges.layout is not torch.strided
 
 
-def widened(edges: Any) -> Any:
-    """For PyG's code, whose `scatter_add` has a wrong gradient with int32 indices on the CPU."""
-    is_narrow = isinstance(edges, Tensor) and edges.dtype is torch.int32 and not is_adjacency(edges)
-    return edges.long() if is_narrow else edges
-
-
-def edge_count(edges: Any) -> int:
+def edge_count(edges: Edges) -> int:
     if isinstance(edges, Pattern):
         return edges.nnz
     return int(edges._nnz()) if is_adjacency(edges) else edges.shape[1]
@@ -43,7 +40,7 @@ class Graph:
     Its entries are then the given edges, followed by the `loops` added ones.
     """
 
-    def __init__(self, edges: Any, sources: int, targets: int, flip: bool, loops: bool) -> None:
+    def __init__(self, edges: Edges, sources: int, targets: int, flip: bool, loops: bool) -> None:
         self.given, self.sources, self.targets = edges, sources, targets
         self.has_spare = loops
         self.loops = min(sources, targets) if loops else 0
@@ -69,12 +66,7 @@ class Graph:
 
     def shared(self, name: Hashable, build: Callable[[], Derived]) -> Derived:
         """The result of `build`, which other layers on the same graph get too."""
-        if torch.compiler.is_compiling():
-            return build()
-        if self._memo is None:
-            # Only the targets of a given pattern's entries go into what is derived from it.
-            self._memo = Memo(self.given, self.edge_targets(), self.targets)
-        return self._memo.get(name, build)
+        return build() if self._memo is None else self._memo.get(name, build)
 
     def _build(self) -> Pattern:
         index, sources, targets = self.index, self.sources, self.targets
@@ -102,7 +94,7 @@ class Graph:
         """`[edges, 1]`: false for the given self-loops, which the added ones replace."""
         return self.shared("is_kept", lambda: (self.index[0] != self.index[1]).unsqueeze(1))
 
-    def with_weights(self, weights: Tensor) -> tuple[Any, Tensor]:
+    def with_weights(self, weights: Tensor) -> tuple[Edges, Tensor]:
         """The edges that took part and their weights, in the form and order of PyG's GATs."""
         edges = self.given
         if self.has_spare:

@@ -1,0 +1,28 @@
+"""What `convert`, `revert` and `report` need to know about one kind of module."""
+
+from typing import Literal, NamedTuple, Protocol
+
+from torch.nn import Module
+
+Status = Literal["fused", "partly fused", "stock"]
+
+
+class Outcome(NamedTuple):
+    status: Status
+    reason: str = ""
+
+
+FUSED = Outcome("fused")
+
+
+class Adapter(Protocol):
+    def recognises(self, module: Module) -> bool: ...
+
+    def put_in(self, module: Module) -> str | None:
+        """Returns the reason if it declines. A second call changes nothing."""
+
+    def take_out(self, module: Module) -> None:
+        """Leaves nothing of this package on the module, whether or not it was converted."""
+
+    def outcome(self, module: Module) -> Outcome:
+        """Of the module's last call. Before the first, it is what the module itself shows."""

@@ -1,0 +1,1 @@
+"""The adapters for PyTorch Geometric. Importing any of its modules imports PyG."""

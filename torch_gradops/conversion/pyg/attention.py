@@ -1,0 +1,53 @@
+"""The adapter for `GATConv`, `GATv2Conv`, `TransformerConv` and their subclasses."""
+
+import inspect
+from functools import partial
+
+from torch.nn import Module
+from torch_geometric.nn import MessagePassing
+
+from torch_gradops.conversion.adapter import FUSED, Outcome
+from torch_gradops.conversion.pyg.obstacles import surroundings_of
+from torch_gradops.conversion.pyg.state import FUSED_FORWARDS, Converted, is_wrapper, refusal_of
+
+OWN_FORWARD = "its own forward does not call PyG's"
+
+
+def _kind_of(layer: Module) -> type[MessagePassing]:
+    return next(kind for kind in FUSED_FORWARDS if isinstance(layer, kind))
+
+
+def _seems_to_reach_the_wrapper(layer: Module) -> bool:
+    """Only a call can tell for sure, so this is asked only before the first."""
+    function = getattr(layer.forward, "__func__", layer.forward)
+    function = inspect.unwrap(function, stop=partial(is_wrapper, _kind_of(layer)))
+    code = getattr(function, "__code__", None)
+    return is_wrapper(_kind_of(layer), function) or code is None or "forward" in code.co_names
+
+
+class AttentionLayers:
+    def recognises(self, module: Module) -> bool:
+        return isinstance(module, tuple(FUSED_FORWARDS))
+
+    def put_in(self, module: Module) -> str | None:
+        if refusal := refusal_of(_kind_of(module)):
+            return refusal
+        state = vars(module).setdefault("_gradops", Converted())
+        return None if state.outcome or _seems_to_reach_the_wrapper(module) else OWN_FORWARD
+
+    def take_out(self, module: Module) -> None:
+        vars(module).pop("_gradops", None)
+        if type(module).__module__ == "torch_gradops.nn":
+            module.__class__ = _kind_of(module)
+
+    def outcome(self, module: Module) -> Outcome:
+        kind = _kind_of(module)
+        state: Converted | None = vars(module).get("_gradops")
+        if state is not None and state.outcome is not None:
+            return state.outcome
+        if state is None:
+            return Outcome("stock", refusal_of(kind) or "it is not converted")
+        reason = refusal_of(kind) or surroundings_of(module, kind).obstacle
+        if reason is None and not _seems_to_reach_the_wrapper(module):
+            reason = OWN_FORWARD
+        return FUSED if reason is None else Outcome("stock", reason)

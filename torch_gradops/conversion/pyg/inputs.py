@@ -1,0 +1,133 @@
+"""Which arguments of a layer's call the fused path takes."""
+
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.nn import Parameter
+from torch_geometric import EdgeIndex
+from torch_geometric.nn import MessagePassing
+
+from torch_gradops._library import stands_in_on
+from torch_gradops._pattern import Pattern
+from torch_gradops.conversion.pyg.graph import Edges, Graph, edge_count, is_adjacency
+
+Nodes: TypeAlias = Tensor | tuple[Tensor, Tensor | None]
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+# Any other subclass may give PyTorch's functions a meaning of its own.
+_ORDINARY = (Tensor, Parameter, FakeTensor, FunctionalTensor)
+
+
+def sides_of(x: Nodes) -> tuple[Tensor, Tensor | None]:
+    if isinstance(x, (tuple, list)):
+        return (x[0], x[1]) if len(x) == 2 else (x, None)
+    return x, x
+
+
+def features_of(edges: Edges, edge_attr: Tensor | None) -> Tensor | None:
+    """The vectors that a sparse adjacency holds are its edge features."""
+    if (
+        edge_attr is None
+        and isinstance(edges, Tensor)
+        and is_adjacency(edges)
+        and edges.dense_dim()
+    ):
+        return edges._values() if edges.is_sparse and not edges.is_coalesced() else edges.values()
+    return edge_attr
+
+
+def dropout_of(layer: MessagePassing) -> float:
+    return float(layer.dropout) if layer.training else 0.0
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _has_kernels(device: torch.device) -> bool:
+    return stands_in_on(device)
+
+
+def _is_matrix(x: Tensor) -> bool:
+    return type(x) in _ORDINARY and not x.is_nested and x.dim() == 2 and x.dtype in _FLOATS
+
+
+def has_row_for_each_edge(layer: MessagePassing, features: Tensor, edges: Edges, dims: int) -> bool:
+    """Other ranks, and a single row, are left to PyG, which may reshape or broadcast them."""
+    if type(features) not in _ORDINARY or features.layout is not torch.strided:
+        return False
+    if features.dim() != dims:
+        return False
+    rows, count = features.shape[0], edge_count(edges)
+    if rows != count and rows != 1 and count != 1 and dims < 3:
+        raise ValueError(
+            f"{type(layer).__name__}: edge_attr has shape {list(features.shape)}, but must have a "
+            f"row for each of the {count} edges"
+        )
+    return rows == count
+
+
+def _is_batched(edges: Tensor) -> bool:
+    if torch.compiler.is_compiling():
+        return torch._C._functorch.is_batchedtensor(edges)
+    is_transformed = torch._C._are_functorch_transforms_active()
+    return is_transformed and torch.func.debug_unwrap(edges).dim() > edges.dim()
+
+
+def _fits(edges: Tensor, sources: int, targets: int, flip: bool) -> bool:
+    """Whether `edges` has a form that `Graph` takes, and states no other size."""
+    if type(edges) not in _ORDINARY and type(edges) is not EdgeIndex:
+        return False
+    if is_adjacency(edges):
+        ordered = edges.is_coalesced() if edges.is_sparse else edges.layout is torch.sparse_csr
+        shape = edges.shape[: edges.dim() - edges.dense_dim()]
+        return ordered and not flip and shape == (targets, sources)
+    if edges.dim() != 2 or edges.shape[0] != 2 or edges.dtype not in (torch.int64, torch.int32):
+        return False
+    if isinstance(edges, EdgeIndex):
+        first, second = (targets, sources) if flip else (sources, targets)
+        return edges.num_rows in (None, first) and edges.num_cols in (None, second)
+    return True
+
+
+def graph_of(
+    layer: MessagePassing,
+    source: Tensor,
+    target: Tensor | None,
+    edges: Edges,
+    loops: bool,
+    size: tuple[int, int] | None = None,
+) -> Graph | str:
+    """The graph for the fused path, or why PyG's code must run, if only to say what is wrong."""
+    if not (_is_matrix(source) and (target is source or target is None or _is_matrix(target))):
+        return "x is not an ordinary floating-point matrix"
+    if not _has_kernels(source.device):
+        return f"this build has no kernels for {source.device}"
+    sources = source.shape[0]
+    if target is not None:
+        targets = target.shape[0]
+    elif size is not None:
+        targets = size[1]
+    else:
+        targets = edges.shape[0] if isinstance(edges, Pattern) or is_adjacency(edges) else sources
+    if targets is None or (size is not None and (size[0] != sources or size[1] != targets)):
+        return "size does not match x"
+    flip = layer.flow != "source_to_target"
+    if isinstance(edges, Pattern):
+        if edges.shape != (targets, sources):
+            raise ValueError(
+                f"{type(layer).__name__}: the pattern has shape {edges.shape}, but x has "
+                f"{targets} targets and {sources} sources"
+            )
+        loops = False
+    elif not _fits(edges, sources, targets, flip):
+        return "edge_index has a form or states a size that the kernels don't take"
+    elif target is None and isinstance(edges, EdgeIndex) and edges.num_cols is None:
+        return "PyG disregards size beside this EdgeIndex"
+    elif _is_batched(edges):
+        return "each member of a vmap has an edge_index of its own"
+    if edges.device != source.device:
+        raise RuntimeError(
+            f"{type(layer).__name__}: edge_index is on {edges.device}, but x on {source.device}"
+        )
+    return Graph(edges, sources, targets, flip, loops)

@@ -1,0 +1,155 @@
+"""What about a layer, or about the code around it, the fused path can't express."""
+
+import sys
+from types import FunctionType
+from typing import NamedTuple, TypeGuard
+
+import torch
+import torch.nn.functional as F
+from torch.nn.modules import module as all_modules
+from torch.utils._device import DeviceContext
+from torch_geometric.nn import GATConv, GATv2Conv, Linear, MessagePassing, TransformerConv
+from torch_geometric.nn.aggr import SumAggregation
+
+from torch_gradops._recording import is_recorded
+from torch_gradops.conversion.pyg.linear import has_hooks
+
+_DRIVERS = ("propagate", "edge_updater")
+_STEPS = ("message", "edge_update", "aggregate", "update", *_DRIVERS, "_collect", "_lift")
+_HELPERS = ("softmax", "add_self_loops", "remove_self_loops")
+# What `_functions_of` lists.
+_NAMES = (
+    *_STEPS,
+    *_HELPERS,
+    "SumAggregation.forward",
+    "Aggregation.reduce",
+    "F.leaky_relu",
+    "F.dropout",
+)
+_MODULES = {kind: sys.modules[kind.__module__] for kind in (GATConv, GATv2Conv, TransformerConv)}
+
+
+class Surroundings(NamedTuple):
+    obstacle: str | None
+    # Something that could alter any step of PyG's code, but seldom does.
+    doubt: str | None
+    # Whether a call of PyG's `Linear` is PyTorch's own linear map.
+    has_stock_linear: bool
+    is_recorded: bool
+
+
+def is_defined_in(function: object, module: str) -> TypeGuard[FunctionType]:
+    """`functools.wraps` copies a function's `__module__`, but not its globals."""
+    return isinstance(function, FunctionType) and function.__globals__.get("__name__") == module
+
+
+def _functions_of(layer: MessagePassing, kind: type[MessagePassing]) -> tuple[object, ...]:
+    """All that PyG's `forward` would run in place of our kernels."""
+    own, module = type(layer), _MODULES[kind]
+    is_gat = kind is not TransformerConv
+    return (
+        *(own.message, own.edge_update, own.aggregate, own.update, own.propagate, own.edge_updater),
+        *(own._collect, own._lift, module.softmax),
+        *((module.add_self_loops, module.remove_self_loops) if is_gat else (None, None)),
+        *(SumAggregation.forward, SumAggregation.reduce, F.leaky_relu, F.dropout),
+    )
+
+
+def _is_original(kind: type[MessagePassing], name: str, function: object) -> bool:
+    if not isinstance(function, FunctionType):
+        return function is None and kind is TransformerConv and name in _HELPERS[1:]
+    home: str = function.__globals__.get("__name__", "")
+    if name in ("message", "edge_update") and name in vars(kind):
+        is_at_home = home == kind.__module__
+    elif name in _DRIVERS:
+        # PyG generates a module with a version of each for every class.
+        is_at_home = home.endswith(f"_{name}") or home == MessagePassing.__module__
+    elif name in _STEPS:
+        is_at_home = home == MessagePassing.__module__
+    else:
+        is_at_home = home.startswith("torch.nn." if name.startswith("F.") else "torch_geometric.")
+    return is_at_home and function.__name__ == name.rpartition(".")[2]
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _first_replaced(kind: type[MessagePassing], *functions: object) -> str:
+    pairs = zip(_NAMES, functions, strict=True)
+    return next((name for name, function in pairs if not _is_original(kind, name, function)), "")
+
+
+# Comparing with these takes a tenth of the time of looking at each function.
+_last_approved: dict[type[MessagePassing], tuple[object, ...]] = {}
+
+
+def _replaced_function(layer: MessagePassing, kind: type[MessagePassing]) -> str:
+    own = layer.__dict__
+    for name in _STEPS:
+        # PyG itself puts versions of its two drivers on a layer that it has explained.
+        if name in own and not (
+            name in _DRIVERS and _is_original(kind, name, getattr(own[name], "__func__", None))
+        ):
+            return name
+    functions = _functions_of(layer, kind)
+    is_compiling = torch.compiler.is_compiling()
+    if not is_compiling and functions == _last_approved.get(kind):
+        return ""
+    replaced: str = _first_replaced(kind, *functions)
+    if not (replaced or is_compiling):
+        _last_approved[kind] = functions
+    return replaced
+
+
+def _obstacle(layer: MessagePassing, kind: type[MessagePassing]) -> str | None:
+    aggregation = layer._modules.get("aggr_module")
+    if type(aggregation) is not SumAggregation:
+        return "its aggr is not a sum"
+    if layer._explain:
+        return "it has an explainer's mask"
+    if layer._decomposed_layers != 1:
+        return "it has decomposed_layers"
+    if layer.node_dim != 0 or layer.fuse:
+        return "it has a node_dim or a message_and_aggregate of its own"
+    if (
+        layer._propagate_forward_pre_hooks
+        or layer._propagate_forward_hooks
+        or layer._message_forward_pre_hooks
+        or layer._message_forward_hooks
+        or layer._aggregate_forward_pre_hooks
+        or layer._aggregate_forward_hooks
+        or layer._edge_update_forward_pre_hooks
+        or layer._edge_update_forward_hooks
+        or has_hooks(aggregation)
+    ):
+        return "it has a hook on message passing"
+    if replaced := _replaced_function(layer, kind):
+        return f"{replaced} has been replaced"
+    is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    if is_traced or (torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()):
+        return "torch.jit.trace or an ONNX export is recording it"
+    return None
+
+
+def _doubt() -> str | None:
+    if (
+        all_modules._global_forward_hooks
+        or all_modules._global_forward_pre_hooks
+        or all_modules._global_backward_hooks
+        or all_modules._global_backward_pre_hooks
+    ):
+        return "there is a hook on all modules"
+    if torch._C._len_torch_function_stack() > 0 and not torch.compiler.is_exporting():
+        for mode in torch.overrides._get_current_function_mode_stack():
+            if not isinstance(mode, DeviceContext):
+                return f"the mode {type(mode).__name__} may replace any function"
+    return None
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_pygs_linear(forward: object) -> bool:
+    return is_defined_in(forward, Linear.__module__)
+
+
+def surroundings_of(layer: MessagePassing, kind: type[MessagePassing]) -> Surroundings:
+    doubt = _doubt()
+    is_stock = doubt is None and F.linear is torch._C._nn.linear and _is_pygs_linear(Linear.forward)
+    return Surroundings(_obstacle(layer, kind), doubt, is_stock, is_recorded())

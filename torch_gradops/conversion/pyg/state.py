@@ -1,0 +1,137 @@
+"""What a converted layer carries, and how the three classes come to look for it."""
+
+import functools
+from collections.abc import Callable
+from types import FunctionType
+
+import torch
+from torch import Tensor
+from torch_geometric.nn import GATConv, GATv2Conv, MessagePassing, TransformerConv
+
+from torch_gradops._pattern import Pattern
+from torch_gradops._recording import has_saved_tensor_hooks
+from torch_gradops.conversion.adapter import Outcome
+from torch_gradops.conversion.pyg import gat, transformer
+from torch_gradops.conversion.pyg.graph import Edges, Result, is_adjacency
+from torch_gradops.conversion.pyg.obstacles import Surroundings, is_defined_in, surroundings_of
+from torch_gradops.conversion.pyg.packed import outcome_of
+from torch_gradops.conversion.pyg.versions import TOO_OLD, unknown_name
+
+# Each returns the reason if PyG's own code must run.
+FUSED_FORWARDS: dict[type[MessagePassing], Callable[..., Result | str]] = {
+    GATConv: gat.gat_forward,
+    GATv2Conv: gat.gatv2_forward,
+    TransformerConv: transformer.forward,
+}
+
+
+class Converted:
+    """A layer's `_gradops`. Pickles name this class, and hold nothing of it."""
+
+    outcome: Outcome | None = None
+    surroundings: Surroundings | None = None
+
+    def __init__(self) -> None:
+        for kind in FUSED_FORWARDS:
+            wrap_forward(kind)
+
+    def __reduce__(self) -> tuple[type["Converted"], tuple[()]]:
+        return Converted, ()
+
+
+def _surroundings(layer: MessagePassing, kind: type[MessagePassing]) -> Surroundings:
+    """A checkpoint's recomputation takes the route of its forward pass, under whatever modes."""
+    if torch.compiler.is_compiling():
+        return surroundings_of(layer, kind)
+    state: Converted = layer._gradops
+    if torch._C._current_graph_task_id() < 0:
+        state.surroundings = found = surroundings_of(layer, kind)
+        return found
+    is_recomputed = has_saved_tensor_hooks() and state.surroundings
+    return is_recomputed or surroundings_of(layer, kind)
+
+
+def _note(state: Converted, status: str, reason: str) -> None:
+    if not torch.compiler.is_dynamo_compiling():
+        state.outcome = Outcome(status, reason)  # type: ignore[arg-type]
+        return
+    # An assignment would be a side effect, which a compiled checkpoint refuses.
+    from torch._dynamo.comptime import comptime
+
+    comptime(_note_while_compiling)
+
+
+def _note_while_compiling(frame: "torch._dynamo.comptime.ComptimeContext") -> None:
+    state = frame.get_local("state")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    texts = [frame.get_local(name).as_python_constant() for name in ("status", "reason")]
+    state.realize().value.outcome = Outcome(*texts)  # type: ignore[attr-defined]
+
+
+def _widened(edges: Edges) -> Edges:
+    """For PyG's code, whose `scatter_add` has a wrong gradient with int32 indices on the CPU."""
+    is_narrow = isinstance(edges, Tensor) and edges.dtype is torch.int32 and not is_adjacency(edges)
+    return edges.long() if is_narrow else edges  # type: ignore[union-attr]
+
+
+def _stand_in(kind: type[MessagePassing], stock: FunctionType) -> Callable[..., Result]:
+    fused = FUSED_FORWARDS[kind]
+
+    def converted(
+        layer: MessagePassing, x: Tensor, edge_index: Edges, *rest: object, **options: object
+    ) -> Result:
+        around = _surroundings(layer, kind)
+        is_pattern = isinstance(edge_index, Pattern)
+        # PyG's code takes no Pattern, so what only might alter it is no obstacle to one.
+        result: Result | str | None = around.obstacle or (None if is_pattern else around.doubt)
+        if result is None:
+            result = fused(layer, around, x, edge_index, *rest, **options)
+        if not isinstance(result, str):
+            _note(layer._gradops, *outcome_of(layer, result))
+            return result
+        _note(layer._gradops, "stock", result)
+        if is_pattern:
+            raise ValueError(
+                f"{type(layer).__name__}: {result}, so PyG's own code must run, which takes no "
+                "Pattern. Pass edge_index"
+            )
+        return stock(layer, x, _widened(edge_index), *rest, **options)  # type: ignore[no-any-return]
+
+    def forward(self: MessagePassing, *arguments: object, **options: object) -> object:
+        if self._gradops is None:
+            return stock(self, *arguments, **options)
+        return converted(self, *arguments, **options)  # type: ignore[arg-type]
+
+    # TorchScript compiles PyG's source, and looks its names up in the globals of this function.
+    twin = FunctionType(forward.__code__, stock.__globals__, closure=forward.__closure__)
+    return functools.wraps(stock)(twin)
+
+
+_wrappers: dict[type[MessagePassing], Callable[..., Result]] = {}
+
+
+def refusal_of(kind: type[MessagePassing]) -> str | None:
+    """Why no layer of this class can be converted, if none can."""
+    if TOO_OLD or kind in _wrappers:
+        return TOO_OLD
+    functions = [vars(kind).get(name) for name in ("forward", "message", "edge_update")]
+    if not is_defined_in(functions[0], kind.__module__):
+        return f"{kind.__name__}.forward has been replaced"
+    for function in functions:
+        if is_defined_in(function, kind.__module__) and (name := unknown_name(function)):
+            return f"this PyG's {kind.__name__} uses {name}, which torch_gradops does not know"
+    return None
+
+
+def wrap_forward(kind: type[MessagePassing]) -> None:
+    """Makes PyG's `forward` look for `_gradops`.
+
+    A wrapper on the class leaves a layer's type alone, is reached by `super().forward`, and is
+    right for copies and replicas. A layer that is not converted passes straight through it.
+    """
+    if kind not in _wrappers and refusal_of(kind) is None:
+        kind._gradops = None
+        kind.forward = _wrappers[kind] = _stand_in(kind, kind.forward)
+
+
+def is_wrapper(kind: type[MessagePassing], function: object) -> bool:
+    return function is _wrappers.get(kind)

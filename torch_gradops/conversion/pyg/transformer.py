@@ -1,0 +1,164 @@
+"""The fused `forward` of `TransformerConv`."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch_geometric.nn import TransformerConv
+
+from torch_gradops._attention import DOT, sparse_attention
+from torch_gradops._library import ops
+from torch_gradops._seeds import draw_seeds
+from torch_gradops.conversion.pyg import packed
+from torch_gradops.conversion.pyg.folding import Folded, folding_pays
+from torch_gradops.conversion.pyg.graph import Edges, Graph, Result
+from torch_gradops.conversion.pyg.inputs import (
+    Nodes,
+    dropout_of,
+    features_of,
+    graph_of,
+    has_row_for_each_edge,
+    sides_of,
+)
+from torch_gradops.conversion.pyg.linear import can_fold, initialize_lazy
+from torch_gradops.conversion.pyg.obstacles import Surroundings
+
+_attention: Callable[..., tuple[Tensor, Tensor]] = ops._attention.default
+
+
+def _takes_features(
+    layer: TransformerConv, x: Tensor, edges: Edges, features: Tensor | None
+) -> bool:
+    if features is None:
+        return layer.lin_edge is None
+    if layer.lin_edge is not None:
+        return has_row_for_each_edge(layer, features, edges, 2) and features.is_floating_point()
+    # Without `edge_dim` they are added to the values as they are.
+    return (
+        has_row_for_each_edge(layer, features, edges, 3)
+        and features.shape[1] in (1, layer.heads)
+        and features.shape[2] in (1, layer.out_channels)
+        and features.dtype == x.dtype
+    )
+
+
+def _dtype_of_sums(values: Tensor) -> torch.dtype:
+    """Under CUDA's autocast, the sum in PyG's scores widens the result."""
+    widens = values.dtype.itemsize == 2 and values.is_cuda and torch.is_autocast_enabled("cuda")
+    return torch.float32 if widens else values.dtype
+
+
+def forward(
+    layer: TransformerConv,
+    around: Surroundings,
+    x: Nodes,
+    edges: Edges,
+    edge_attr: Tensor | None = None,
+    return_attention_weights: bool | None = None,
+) -> Result | str:
+    source, target = sides_of(x)
+    if target is None:
+        return "x has no targets"
+    graph = graph_of(layer, source, target, edges, False)
+    if isinstance(graph, str):
+        return graph
+    features = features_of(edges, edge_attr)
+    if not _takes_features(layer, source, edges, features):
+        return "edge_attr is not an ordinary floating-point tensor with a row for each edge"
+    lins = [layer.lin_query, layer.lin_key, layer.lin_value]
+    lin_edge, lin_skip = layer.lin_edge, layer.lin_skip if layer.root_weight else None
+    inputs = target, source, source, features, target
+    initialize_lazy(zip([*lins, lin_edge, lin_skip], inputs, strict=True))
+    folded = None
+    if features is not None and lin_edge is not None and around.has_stock_linear:
+        if can_fold(lin_edge) and folding_pays(layer, graph.targets, features):
+            folded, features = Folded(layer, graph, features), None
+
+    # PyG returns them for False too.
+    return_weights = isinstance(return_attention_weights, bool)
+    stacks_skip = lin_skip is not None and layer.concat and layer.lin_beta is None
+    stacked = [*lins, layer.lin_skip] if stacks_skip else lins
+    if (
+        target is source
+        and not return_weights
+        and (features is None or lin_edge is not None)
+        and packed.can_pack(layer, around, source, stacked)
+    ):
+        out = _packed(layer, graph, source, stacked, features, folded)
+        lin_skip = None if stacks_skip else lin_skip
+    else:
+        out, weights = _composed(layer, graph, source, target, features, folded, return_weights)
+    if not layer.concat:
+        out = out.view(-1, layer.heads, layer.out_channels).mean(1)
+    if lin_skip is not None:
+        out = _with_skip(layer, out, lin_skip(target))
+    return (out, (edges, weights.to(out.dtype))) if return_weights else out
+
+
+def _packed(
+    layer: TransformerConv,
+    graph: Graph,
+    x: Tensor,
+    lins: list[Module],
+    features: Tensor | None,
+    folded: Folded | None,
+) -> Tensor:
+    matrix, queries = packed.project(x, lins, returns_first=folded is not None)
+    seeds = draw_seeds(matrix, dropout_of(layer))
+    operands = layer, graph, DOT, matrix, _dtype_of_sums(matrix), seeds, len(lins) > 3
+    if folded is None:
+        edge = None if features is None else layer.lin_edge(features).to(matrix.dtype)
+        return packed.attend(*operands, edge=edge)[0]
+    out, weights = packed.attend(*operands, bias=folded.scores(queries), return_weights=True)
+    return folded.add_values(out, weights, seeds)
+
+
+def _composed(
+    layer: TransformerConv,
+    graph: Graph,
+    source: Tensor,
+    target: Tensor,
+    features: Tensor | None,
+    folded: Folded | None,
+    return_weights: bool,
+) -> tuple[Tensor, Tensor]:
+    """The `[targets, H * C]` sums, and the weights if they are wanted."""
+    by_head = -1, layer.heads, layer.out_channels
+    q = layer.lin_query(target).view(by_head)
+    k, v = layer.lin_key(source).view(by_head), layer.lin_value(source).view(by_head)
+    bias = None if folded is None else folded.scores(q.flatten(1))
+    edge_key = edge_value = None
+    if features is not None and layer.lin_edge is None:
+        edge_value = features.expand(by_head)
+    elif features is not None:
+        edge_key = edge_value = layer.lin_edge(features).view(by_head)
+    dropout = dropout_of(layer)
+    seeds = draw_seeds(v, dropout)
+    out, weights = _attention(
+        *(q, k, v, bias, edge_key, edge_value, None, None, graph.pattern._tensors),
+        *(
+            DOT,
+            None,
+            dropout,
+            seeds,
+            folded is not None or (return_weights and not v.requires_grad),
+        ),
+    )
+    out = out.flatten(1).to(_dtype_of_sums(out))
+    if folded is not None:
+        out = folded.add_values(out, weights, seeds)
+    if return_weights and v.requires_grad:
+        # Apart from the values, which as in PyG get no gradient from a loss on the weights alone.
+        nothing = v.detach()[..., :0]
+        _, weights = sparse_attention(
+            q, k, nothing, graph.pattern, bias=bias, edge_key=edge_key, return_weights=True
+        )
+    return out, weights
+
+
+def _with_skip(layer: TransformerConv, out: Tensor, skip: Tensor) -> Tensor:
+    if layer.lin_beta is None:
+        return out + skip
+    gate = layer.lin_beta(torch.cat([out, skip, out - skip], 1)).sigmoid()
+    return torch.addcmul(out, gate, skip - out).to(out.dtype)
