@@ -78,8 +78,8 @@ class Problem:
     peers: Mapping[str, Callable[[], Call]]
     # On a GPU too the limit is the time of `cpu_limit`, for calls too short to fill the memory bus.
     times_limit: bool = False
-    # If given, it measures the limit in seconds, once the contestants have run.
-    own_limit: Callable[[], float] | None = None
+    # If given, it turns that time into the limit, once the contestants have run.
+    own_limit: Callable[[float], float] | None = None
     wall_clock: bool = False
     measures_memory: bool = False
     # Entered around each of our samples, outside the clock, and never around a peer's.

@@ -93,7 +93,7 @@ class Harness:
         timed_limit = peers.pop(CPU_LIMIT, None)
         limit = timed_limit.median if timed_limit else self._gpu_limit(problem, gather)
         if problem.own_limit:
-            limit = problem.own_limit()
+            limit = problem.own_limit(limit)
         if key:
             self._shared_peers.update({(key, name): peer for name, peer in peers.items()})
         row = judge(case, problem, limit, ours, known | peers)

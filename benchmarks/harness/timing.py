@@ -132,17 +132,12 @@ class EventClock:
         return self._run()
 
 
-def wall_seconds(call: Call, device: torch.device, repeats: int = 51) -> float:
-    clock = WallClock(call, device)
-    return Measurement([clock.sample()[0] for _ in range(repeats)]).median
-
-
 def kernel_seconds(call: Call, repeats: int = 5) -> float:
     """For how long the GPU works on a call, whatever the gaps between its kernels."""
     with torch.autograd.profiler.profile(use_device="cuda", use_kineto=True) as profile:
         for _ in range(repeats):
             call()
-    on_gpu = torch.autograd.DeviceType.CUDA
+    on_gpu = torch._C._autograd.DeviceType.CUDA
     events = [event for event in profile.function_events if event.device_type == on_gpu]
     return float(sum(event.device_time for event in events)) / repeats / 1e6
 

@@ -14,7 +14,7 @@ import torch_gradops
 from benchmarks.harness.accuracy import Reference, worst
 from benchmarks.harness.case import Problem, Settings
 from benchmarks.harness.peers import compiled
-from benchmarks.harness.timing import kernel_seconds, wall_seconds
+from benchmarks.harness.timing import kernel_seconds
 from benchmarks.inputs.data import random, stored_bytes
 from benchmarks.inputs.edges import Edges
 from benchmarks.problems.patched import coarse
@@ -94,21 +94,24 @@ def forward_backward(
     exact = call(wide, wide, [tensor.double() for tensor in features])()
     references = [Reference(tensor, tensor.abs().max()) for tensor in exact[: 1 + has_exact_slopes]]
 
-    def host_limit() -> float:
-        linear, x = nn.Linear(model.inputs, grad.shape[1], device=settings.device), features[0]
-        leaves = [x, *linear.parameters()]
-        seconds = wall_seconds(
-            lambda: torch.autograd.grad(linear(x), leaves, grad), settings.device
-        )
-        return max(MOST_OVER_KERNELS * kernel_seconds(call(ours, ours)), MOST_OVER_LINEAR * seconds)
+    linear = nn.Linear(model.inputs, grad.shape[1], device=settings.device)
+    has_host_limit = is_limited_by_host and settings.device.type == "cuda"
+
+    def linear_step() -> tuple[Tensor, ...]:
+        return torch.autograd.grad(linear(features[0]), [features[0], *linear.parameters()], grad)
+
+    def host_limit(linear_seconds: float) -> float:
+        on_gpu = kernel_seconds(call(ours, ours))
+        return max(MOST_OVER_KERNELS * on_gpu, MOST_OVER_LINEAR * linear_seconds)
 
     return Problem(
         ours=call(ours, compiled(ours) if is_compiled else ours),
-        own_limit=host_limit if is_limited_by_host and settings.device.type == "cuda" else None,
+        times_limit=has_host_limit,
+        own_limit=host_limit if has_host_limit else None,
         error=lambda results: worst(map(Reference.error, references, results)),
         dtype=torch.float32,
         min_bytes=2 * stored_bytes(*features, grad, *stock.parameters()) + edge_index.nbytes,
-        cpu_limit=grad.clone,
+        cpu_limit=linear_step if has_host_limit else grad.clone,
         peers={
             PEER: lambda: call(stock, stock),
             "compiled": lambda: call(stock, compiled(stock)),

@@ -99,7 +99,7 @@ def sweep_cases(settings: Settings) -> Iterator[Case]:
         GAINS, SWEPT_SHAPES, SWEPT_GRAPHS[settings.suite]
     ):
         shaped = replace(model, inputs=inputs, heads=heads, head_width=width, edge_dim=edge_dim)
-        sizes = (max(size // settings.shrink, 4) for size in (nodes, entries))
+        sizes = max(nodes // settings.shrink, 4), max(entries // settings.shrink, 4)
         yield Case(
             f"sizes/{model.name}/{inputs}_{heads}x{width}/{nodes}_{entries}/float32",
             partial(

@@ -131,8 +131,9 @@ def test_a_pattern_that_a_cuda_graph_builds_follows_its_replays(cuda):
         torch.testing.assert_close(step(DOT, built, given, grad), results)
 
 
+# Autograd's own thread may hold tensors for a moment after it has answered.
+@torch.autograd.set_multithreading_enabled(False)
 def test_the_memory_of_a_plan_goes_with_its_pattern(cuda):
-    # Not counted, because autograd's own thread may hold the leaves a moment after it has answered.
     given = DOT.operands(band(cuda), 2, 32, dtype=torch.bfloat16)
     gc.collect()
     before = torch.cuda.memory_allocated()

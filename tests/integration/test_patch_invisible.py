@@ -207,6 +207,8 @@ def test_no_more_memory(device, name, dtype, shape, autocast):
         with torch.autocast(device.type, torch.bfloat16, autocast):
             return function(x)
 
+    # Autograd's own thread may hold tensors for a moment after it has answered.
+    @torch.autograd.set_multithreading_enabled(False)
     def measured():
         # The first step allocates the workspaces of libraries.
         gradient(forward(), x)

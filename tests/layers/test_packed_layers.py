@@ -52,6 +52,20 @@ def test_bias_gradients_of_many_rows(device, name, heads):
     assert_fused_like_pyg(twins(name, device, heads=heads), draw(device, nodes, INPUTS), index)
 
 
+@pytest.mark.parametrize("edge_dim", [1, 3, 16, 65])
+@pytest.mark.usefixtures("regime")
+def test_edge_features_of_each_width_and_dtype(device, dtype, edge_dim):
+    stock, ours = twins("TransformerConv", device, edge_dim=edge_dim)
+    x, index, features = draw(device, NODES, INPUTS), edges(device), draw(device, EDGES, edge_dim)
+    narrow = [tensor.detach().to(dtype).requires_grad_() for tensor in (x, features)]
+    x, features = (tensor.detach().double().requires_grad_() for tensor in narrow)
+    actual = step(ours.to(dtype), narrow[0], index, narrow[1])
+    stock.load_state_dict(ours.state_dict())
+    for results, expected in zip(actual, step(stock, x, index, features), strict=True):
+        error = 30 * torch.finfo(dtype).eps * max(tensor.abs().max().item() for tensor in expected)
+        torch.testing.assert_close(results, expected, check_dtype=False, rtol=0, atol=error)
+
+
 @each_layer
 @pytest.mark.usefixtures("regime")
 def test_second_derivatives(device, name):

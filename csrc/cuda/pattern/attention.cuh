@@ -93,6 +93,7 @@ void with_attention_variant(const Needs& needs, Visitor visit) {
       using Usual = HeadLayout<T, N, kPacks, 32 / N / kPacks, true>;
       if (padded == 32 && among(Usual{}, none, dropout, bias)) return;
       if constexpr (Score::kIsProduct) {
+        if (padded == 32 && among(Usual{}, most)) return;
         if (padded == 64 && among(HeadLayout<T, N, 1, 64 / N, true>{}, none)) return;
         if (padded == 128 && among(HeadLayout<T, N, 1, 128 / N, true>{}, none)) return;
       }

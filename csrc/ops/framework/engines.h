@@ -6,6 +6,7 @@
 #include "core/index/comparison.h"
 #include "core/index/line_check.h"
 #include "core/index/match.h"
+#include "core/layer/edge_dots.h"
 #include "core/layer/maps.h"
 #include "core/pattern/attention.h"
 #include "core/pattern/products.h"
@@ -30,6 +31,7 @@ void run_on(c10::Device device, const LineCheckView& view);
 void run_on(c10::Device device, const ComparisonView& view);
 void run_on(c10::Device device, const StackView& view);
 void run_on(c10::Device device, const UnfoldView& view);
+void run_on(c10::Device device, const EdgeDotsView& view);
 
 // Whether the slice engine takes a 16-bit slice input, and converts between 16 bits and float32.
 bool mixes_dtypes(c10::Device device);

@@ -5,8 +5,12 @@
 //
 // `pattern` is two sets of rows. The first has the entries' numbers as its partners. The second has
 // a row for each entry, whose partners are `its row * heads + head`.
+#include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/ops/empty.h>
+
 #include "ops/attention/pattern_products.h"
 #include "ops/framework/operators.h"
+#include "ops/framework/tensor_views.h"
 
 namespace gradops {
 namespace {
@@ -20,6 +24,7 @@ class EdgeProducts {
   }
 
   Tensor dots(const Tensor& vectors, const Tensor& features) const {
+    if (suits_a_thread_each(vectors, features)) return dots_by_entry(vectors, features);
     return sddmm(rows(0), vectors, for_each_head(features, vectors.sym_size(-2)));
   }
   Tensor sums(const Tensor& weights, const Tensor& features) const {
@@ -35,6 +40,34 @@ class EdgeProducts {
   }
 
  private:
+  // Anything else, and whatever is wrong, is left to sddmm.
+  bool suits_a_thread_each(const Tensor& vectors, const Tensor& features) const {
+    constexpr int64_t kMostWidth = 64;
+    const Tensor& partners = arrays_[4];
+    const auto is_ordinary = [&](const Tensor& tensor, int64_t dims) {
+      return tensor.device() == features.device() && tensor.layout() == at::kStrided &&
+             tensor.dim() == dims && !at::isTensorSubclassLike(tensor) && !is_tracked(tensor) &&
+             tensor.numel() > 0;
+    };
+    return features.is_cuda() && is_ordinary(vectors, 3) && is_ordinary(features, 2) &&
+           is_ordinary(partners, 1) && vectors.scalar_type() == features.scalar_type() &&
+           vectors.size(2) == features.size(1) && features.size(1) <= kMostWidth &&
+           partners.numel() == features.size(0) * vectors.size(1) &&
+           (partners.scalar_type() == at::kInt || partners.scalar_type() == at::kLong);
+  }
+
+  Tensor dots_by_entry(const Tensor& vectors, const Tensor& features) const {
+    const Tensor left = vectors.contiguous(), right = features.contiguous(),
+                 partners = arrays_[4].contiguous();
+    const int64_t entries = right.size(0), heads = left.size(1);
+    Tensor dots = at::empty({entries, heads}, right.options());
+    run_on(dots.device(),
+           EdgeDotsView{dtype_of(dots), entries, heads, right.size(1), left.size(0) * heads,
+                        left.const_data_ptr(), right.const_data_ptr(), index_array(partners),
+                        dots.data_ptr()});
+    return dots;
+  }
+
   Pattern rows(size_t first) const { return Pattern(at::TensorList(arrays_).slice(first, 3)); }
 
   static Tensor for_each_head(const Tensor& features, const c10::SymInt& heads) {

@@ -198,9 +198,14 @@ Tensors packed_vjp(const Call& call, const Tensors& grads) {
   const Tensor weights_grad = upstream(1);
   const PlainBackward is_plain({out_grad, weights_grad});
   Tensors results(kPattern);
-  if (out_grad.defined() && call.needs(kOutBias))
-    results[kOutBias] = is_plain ? column_sums(out_grad) : out_grad.sum(0);
-  if (call.needed == positions(kOutBias)) return results;
+  const auto add_bias_gradient = [&, given = out_grad] {
+    if (given.defined() && call.needs(kOutBias))
+      results[kOutBias] = is_plain ? column_sums(given) : given.sum(0);
+  };
+  if (call.needed == positions(kOutBias)) {
+    add_bias_gradient();
+    return results;
+  }
   const PackedCall packed(call.arguments, bool{is_plain});
   const Tensor& matrix = packed.packed;
   if (out_grad.defined()) {
@@ -214,7 +219,6 @@ Tensors packed_vjp(const Call& call, const Tensors& grads) {
     }
   }
   const uint32_t wanted = wanted_roles(call, packed.attention);
-  if (wanted == 0) return results;
   const Attended upstreams{out_grad.defined() ? packed.by_head(out_grad) : out_grad, weights_grad};
   ByRole by_role;
   if (is_plain) {
@@ -224,6 +228,8 @@ Tensors packed_vjp(const Call& call, const Tensors& grads) {
     by_role = attention_gradients(packed.attention, upstreams, wanted);
     if (call.needs(kPacked)) results[kPacked] = packed.pack(by_role, out_grad);
   }
+  // After the long kernels, for which the GPU may be waiting.
+  add_bias_gradient();
   results[kEntryBias] = by_role[kBias];
   if (call.needs(kEdge)) results[kEdge] = packed.flat(plus(by_role[kEdgeKey], by_role[kEdgeValue]));
   if (call.needs(kAttVector)) results[kAttVector] = by_role[kAtt].unsqueeze(0);

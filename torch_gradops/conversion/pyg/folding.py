@@ -23,7 +23,7 @@ FOLDING_COST = 8
 # The passes over a projected element take as long as this many steps of a matrix product.
 ELEMENT_COST = 32
 # Up to this many projected elements, the passes over them cost less than folding's extra calls.
-FEW_ELEMENTS_ON_CPU, FEW_ELEMENTS_ON_GPU = 1 << 15, 1 << 21
+FEW_ELEMENTS_ON_CPU, FEW_ELEMENTS_ON_GPU = 1 << 15, 1 << 24
 
 
 def folding_pays(layer: TransformerConv, targets: int, features: Tensor) -> bool:
@@ -32,9 +32,28 @@ def folding_pays(layer: TransformerConv, targets: int, features: Tensor) -> bool
     return bool(
         (torch.compiler.is_compiling() or edges * heads * channels > few)
         and FOLDING_COST * targets * width < edges * channels
-        # Its two products run over every pair of heads.
-        and 2 * targets * heads * width < edges * (width + ELEMENT_COST)
+        # Its matrix, and the two products with it, run over every pair of heads.
+        and (2 * targets + ELEMENT_COST) * heads * width < edges * (width + ELEMENT_COST)
     )
+
+
+def _rows(graph: Graph, heads: int, edges: int) -> list[Tensor]:
+    """The two sets of rows of csrc/ops/layer/edge_products.cpp."""
+    offsets, _, order = graph.pattern._tensors[:3]
+
+    def build() -> tuple[Tensor, Tensor, Tensor]:
+        is_wide = heads * max(edges, graph.targets) >= 1 << 31
+        dtype, device = torch.int64 if is_wide else torch.int32, order.device
+        first = graph.edge_targets().to(dtype).unsqueeze(1) * heads
+        return (
+            torch.arange(0, (edges + 1) * heads, heads, dtype=dtype, device=device),
+            (first + torch.arange(heads, dtype=dtype, device=device)).flatten(),
+            first.new_empty(0),
+        )
+
+    by_edge = graph.shared(("heads of each edge", heads), build)
+    numbers = order if order.shape[0] > 0 else by_edge[0][:-1] // heads
+    return [offsets, numbers, order, *by_edge]
 
 
 class Folded:
@@ -48,34 +67,13 @@ class Folded:
         by_head = layer.lin_edge.weight.view(heads, layer.out_channels, -1)
         blocks = torch.diag_embed(by_head.permute(1, 2, 0), dim1=0, dim2=2)
         self.blocks = blocks.reshape(heads * layer.out_channels, -1)
-
-    def _arrays(self) -> list[Tensor]:
-        """The two sets of rows of csrc/ops/layer/edge_products.cpp."""
-        graph, heads = self.graph, self.layer.heads
-        offsets, _, order = graph.pattern._tensors[:3]
-
-        def build() -> tuple[Tensor, Tensor, Tensor]:
-            edges = self.features.shape[0]
-            is_wide = heads * max(edges, graph.targets) >= 1 << 31
-            dtype, device = torch.int64 if is_wide else torch.int32, order.device
-            first = graph.edge_targets().to(dtype).unsqueeze(1) * heads
-            return (
-                torch.arange(0, (edges + 1) * heads, heads, dtype=dtype, device=device),
-                (first + torch.arange(heads, dtype=dtype, device=device)).flatten(),
-                first.new_empty(0),
-            )
-
-        by_edge = graph.shared(("heads of each edge", heads), build)
-        has_order = order.shape[0] > 0
-        numbers = order if has_order else by_edge[0][:-1] // heads
-        return [offsets, numbers, order, *by_edge]
+        self.rows = _rows(graph, heads, features.shape[0])
 
     def scores(self, queries: Tensor) -> Tensor:
         """`[targets, H * C]` → `[edges, H]`."""
         vectors = queries @ (self.blocks * self.layer.out_channels**-0.5)
-        self.arrays = self._arrays()
         by_head = vectors.view(-1, self.layer.heads, self.features.shape[1])
-        return _edge_dots(by_head, self.features, self.arrays)
+        return _edge_dots(by_head, self.features, self.rows)
 
     def add_values(self, out: Tensor, weights: Tensor, seeds: Tensor | None) -> Tensor:
         """Adds the weighted sums of the projected features, under the attention's dropout mask."""
@@ -83,5 +81,5 @@ class Folded:
             pattern, dropout = self.graph.pattern, dropout_of(self.layer)
             options = self.graph.sources, self.layer.heads, dropout, weights.dtype
             weights = weights * _dropout_factors(seeds, pattern._tensors, *options)
-        sums = _edge_sums(weights, self.features, self.arrays)
+        sums = _edge_sums(weights, self.features, self.rows)
         return torch.addmm(out, sums.flatten(1), self.blocks.T).to(out.dtype)

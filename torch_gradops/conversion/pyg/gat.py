@@ -23,7 +23,13 @@ from torch_gradops.conversion.pyg.inputs import (
     has_row_for_each_edge,
     sides_of,
 )
-from torch_gradops.conversion.pyg.linear import can_fold, initialize_lazy, is_plain, with_spare_row
+from torch_gradops.conversion.pyg.linear import (
+    can_fold,
+    child,
+    initialize_lazy,
+    is_plain,
+    with_spare_row,
+)
 from torch_gradops.conversion.pyg.obstacles import Surroundings
 from torch_gradops.conversion.pyg.versions import FALSE_RETURNS_WEIGHTS
 
@@ -79,7 +85,7 @@ def gat_forward(
     graph = graph_of(layer, source, target, edges, layer.add_self_loops, size)
     if isinstance(graph, str):
         return graph
-    lin, res, lin_edge = layer.lin, layer.res, layer.lin_edge
+    lin, res, lin_edge = child(layer, "lin"), child(layer, "res"), child(layer, "lin_edge")
     lin_src, lin_dst = (layer.lin_src, layer.lin_dst) if lin is None else (lin, lin)
     features = None if lin_edge is None else features_of(edges, edge_attr)
     initialize_lazy(
@@ -142,7 +148,8 @@ def gatv2_forward(
     graph = graph_of(layer, source, target, edges, layer.add_self_loops)
     if isinstance(graph, str):
         return graph
-    lin_l, lin_r, res, lin_edge = layer.lin_l, layer.lin_r, layer.res, layer.lin_edge
+    lin_l, lin_r = child(layer, "lin_l"), child(layer, "lin_r")
+    res, lin_edge = child(layer, "res"), child(layer, "lin_edge")
     is_shared = layer.share_weights and isinstance(x, Tensor)
     features = features_of(edges, edge_attr)
     initialize_lazy(
@@ -227,7 +234,7 @@ def _packed_result(
     att: Tensor | None = None,
 ) -> Tensor:
     """All that follows either GAT's linear maps."""
-    res, out_bias, concat = layer.res, layer.bias, layer.concat
+    res, out_bias, concat = child(layer, "res"), layer.bias, layer.concat
     dtype = att_dtype if matrix.dtype is att_dtype else torch.promote_types(matrix.dtype, att_dtype)
     out, _ = packed.attend(
         *(layer, graph, score, matrix, dtype, draw_seeds(matrix, dropout_of(layer))),

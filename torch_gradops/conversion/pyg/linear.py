@@ -10,6 +10,12 @@ from torch_geometric.nn import Linear
 _ORDINARY: tuple[type, ...] = (Parameter, Tensor)
 
 
+def child(layer: Module, name: str) -> Linear:
+    """`layer.name`, which may be None, without the slow way through `Module.__getattr__`."""
+    modules = layer._modules
+    return modules[name] if name in modules else getattr(layer, name)
+
+
 def has_hooks(module: Module) -> bool:
     return bool(
         module._forward_hooks

@@ -21,7 +21,7 @@ from torch_gradops.conversion.pyg.inputs import (
     has_row_for_each_edge,
     sides_of,
 )
-from torch_gradops.conversion.pyg.linear import can_fold, initialize_lazy
+from torch_gradops.conversion.pyg.linear import can_fold, child, initialize_lazy
 from torch_gradops.conversion.pyg.obstacles import Surroundings
 
 _attention: Callable[..., tuple[Tensor, Tensor]] = ops._attention.default
@@ -31,7 +31,7 @@ def _takes_features(
     layer: TransformerConv, x: Tensor, edges: Edges, features: Tensor | None
 ) -> bool:
     if features is None:
-        return layer.lin_edge is None
+        return child(layer, "lin_edge") is None
     if layer.lin_edge is not None:
         return has_row_for_each_edge(layer, features, edges, 2) and features.is_floating_point()
     # Without `edge_dim` they are added to the values as they are.
@@ -66,29 +66,32 @@ def forward(
     features = features_of(edges, edge_attr)
     if not _takes_features(layer, source, edges, features):
         return "edge_attr is not an ordinary floating-point tensor with a row for each edge"
-    lins = [layer.lin_query, layer.lin_key, layer.lin_value]
-    lin_edge, lin_skip = layer.lin_edge, layer.lin_skip if layer.root_weight else None
+    lin_edge = child(layer, "lin_edge")
+    lin_skip = child(layer, "lin_skip") if layer.root_weight else None
+    lins = [child(layer, "lin_query"), child(layer, "lin_key"), child(layer, "lin_value")]
     inputs = target, source, source, features, target
     initialize_lazy(zip([*lins, lin_edge, lin_skip], inputs, strict=True))
-    folded = None
-    if features is not None and lin_edge is not None and around.has_stock_linear:
-        if can_fold(lin_edge) and folding_pays(layer, graph.targets, features):
-            folded, features = Folded(layer, graph, features), None
+    folds = (
+        features is not None
+        and around.has_stock_linear
+        and can_fold(lin_edge)
+        and folding_pays(layer, graph.targets, features)
+    )
 
     # PyG returns them for False too.
     return_weights = isinstance(return_attention_weights, bool)
-    stacks_skip = lin_skip is not None and layer.concat and layer.lin_beta is None
-    stacked = [*lins, layer.lin_skip] if stacks_skip else lins
+    stacks_skip = lin_skip is not None and layer.concat and child(layer, "lin_beta") is None
+    stacked = [*lins, child(layer, "lin_skip")] if stacks_skip else lins
     if (
         target is source
         and not return_weights
         and (features is None or lin_edge is not None)
         and packed.can_pack(layer, around, source, stacked)
     ):
-        out = _packed(layer, graph, source, stacked, features, folded)
+        out = _packed(layer, graph, source, stacked, features, folds)
         lin_skip = None if stacks_skip else lin_skip
     else:
-        out, weights = _composed(layer, graph, source, target, features, folded, return_weights)
+        out, weights = _composed(layer, graph, source, target, features, folds, return_weights)
     if not layer.concat:
         out = out.view(-1, layer.heads, layer.out_channels).mean(1)
     if lin_skip is not None:
@@ -102,14 +105,15 @@ def _packed(
     x: Tensor,
     lins: list[Module],
     features: Tensor | None,
-    folded: Folded | None,
+    folds: bool,
 ) -> Tensor:
-    matrix, queries = packed.project(x, lins, returns_first=folded is not None)
+    matrix, queries = packed.project(x, lins, returns_first=folds)
     seeds = draw_seeds(matrix, dropout_of(layer))
     operands = layer, graph, DOT, matrix, _dtype_of_sums(matrix), seeds, len(lins) > 3
-    if folded is None:
+    if features is None or not folds:
         edge = None if features is None else layer.lin_edge(features).to(matrix.dtype)
         return packed.attend(*operands, edge=edge)[0]
+    folded = Folded(layer, graph, features)
     out, weights = packed.attend(*operands, bias=folded.scores(queries), return_weights=True)
     return folded.add_values(out, weights, seeds)
 
@@ -120,16 +124,18 @@ def _composed(
     source: Tensor,
     target: Tensor,
     features: Tensor | None,
-    folded: Folded | None,
+    folds: bool,
     return_weights: bool,
 ) -> tuple[Tensor, Tensor]:
     """The `[targets, H * C]` sums, and the weights if they are wanted."""
     by_head = -1, layer.heads, layer.out_channels
     q = layer.lin_query(target).view(by_head)
     k, v = layer.lin_key(source).view(by_head), layer.lin_value(source).view(by_head)
-    bias = None if folded is None else folded.scores(q.flatten(1))
-    edge_key = edge_value = None
-    if features is not None and layer.lin_edge is None:
+    folded = bias = edge_key = edge_value = None
+    if features is not None and folds:
+        folded = Folded(layer, graph, features)
+        bias = folded.scores(q.flatten(1))
+    elif features is not None and layer.lin_edge is None:
         edge_value = features.expand(by_head)
     elif features is not None:
         edge_key = edge_value = layer.lin_edge(features).view(by_head)
