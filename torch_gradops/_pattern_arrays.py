@@ -80,6 +80,15 @@ def prepare_plans(tensors: list[Tensor]) -> None:
             ops._prepare_plan(offsets, len(tensors[1]))
 
 
+def may_exceed_int32(size: int) -> bool:
+    """An exported program must hold for every size, so it can't go by the example's."""
+    if torch.compiler.is_exporting():
+        from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+        return not statically_known_true(size < 1 << 31)
+    return size >= 1 << 31
+
+
 def build_arrays(
     op: str,
     named: dict[str, Any],
@@ -109,7 +118,9 @@ def build_arrays(
             f"{op}: {col_name} has length {len(col)}, but must have {len(row)} like {row_name}"
         )
     options = rows, cols, compressed, loops, check, op, row_name, col_name
-    arrays: list[Tensor] = _build(row, col, *options, not is_recorded())
+    added = 1 if loops is None else loops + 1
+    wide = torch.compiler.is_exporting() and may_exceed_int32(col.shape[0] + rows + cols + added)
+    arrays: list[Tensor] = _build(row, col, *options, not is_recorded(), wide)
     if not check:
         return arrays
     findings = int(arrays.pop())

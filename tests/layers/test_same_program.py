@@ -1,7 +1,9 @@
 """A program that runs without `convert` runs with it, and gives the same results."""
 
 import contextlib
+import copy
 import functools
+import types
 from importlib import import_module
 
 import pytest
@@ -51,7 +53,17 @@ def bent(function):
 @each_layer
 @pytest.mark.parametrize(
     "place",
-    ["message", "aggregate", "update", "softmax", "F.dropout", "F.leaky_relu", "sum", "reduce"],
+    [
+        "message",
+        "aggregate",
+        "update",
+        "softmax",
+        "F.dropout",
+        "F.leaky_relu",
+        "sum",
+        "reduce",
+        "scatter",
+    ],
 )
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 def test_a_replaced_function_runs(pyg, monkeypatch, name, place, compiled):
@@ -69,6 +81,7 @@ def test_a_replaced_function_runs(pyg, monkeypatch, name, place, compiled):
         "F.leaky_relu": (F, "leaky_relu"),
         "sum": (pyg.nn.aggr.SumAggregation, "forward"),
         "reduce": (pyg.nn.aggr.Aggregation, "reduce"),
+        "scatter": (pyg.nn.aggr.base, "scatter"),
     }.get(place, (kind, place))
     with monkeypatch.context() as patch:
         patch.setattr(owner, attribute, bent(getattr(owner, attribute)))
@@ -270,3 +283,121 @@ def test_a_compiled_model_that_changes_its_edges_builds_again(device):
     with torch.no_grad():
         compiled = torch.compile(program, fullgraph=True, backend="aot_eager")
         assert_same(compiled(ours, index.clone()), program(stock, index.clone()))
+
+
+@each_layer
+@pytest.mark.parametrize("place", ["forward", "reduce", "F"])
+def test_a_replacement_on_the_aggregation_or_in_pygs_module_runs(monkeypatch, name, place):
+    pair = twins(name, "cpu")
+    if place == "F":
+        namespace = types.SimpleNamespace(dropout=bent(F.dropout), leaky_relu=F.leaky_relu)
+        monkeypatch.setattr(import_module(type(pair[0]).__module__), "F", namespace)
+    else:
+        for layer in pair:
+            setattr(layer.aggr_module, place, bent(getattr(layer.aggr_module, place)))
+    assert_like_pyg(pair, *graph("cpu")[:2])
+
+
+@each_layer
+@pytest.mark.parametrize("edge_dim", [None, EDGE_DIM])
+@pytest.mark.usefixtures("regime")
+def test_the_gradient_passes_through_the_returned_weights(device, name, edge_dim):
+    inputs, outcomes = graph(device)[: 3 if edge_dim else 2], []
+    for layer in twins(name, device, edge_dim=edge_dim):
+        out, (_, weights) = layer(*inputs, return_attention_weights=True)
+        weights.register_hook(torch.relu)
+        outcomes.append(torch.autograd.grad(out.sin().sum(), [weights, *layer.parameters()]))
+    assert reason_of(layer) == ""
+    assert_same(*outcomes)
+
+
+@each_layer
+@pytest.mark.parametrize("between", ["a hook ends", "a watched call"])
+def test_what_happens_between_the_passes_of_a_checkpoint(device, pyg, name, between):
+    inputs, outcomes = graph(device), []
+    for layer in twins(name, device, edge_dim=EDGE_DIM):
+        with contextlib.ExitStack() as hooks:
+            for child in layer.children():
+                if between == "a hook ends" and isinstance(child, pyg.nn.Linear):
+                    hooks.enter_context(child.register_forward_hook(lambda *_: None))
+            loss = checkpoint(layer, *inputs, use_reentrant=False).sin().sum()
+        with torch.no_grad(), FlopCounterMode(display=False):
+            layer(*inputs)
+        outcomes.append(torch.autograd.grad(loss, list(layer.parameters())))
+    assert_same(*outcomes)
+
+
+@each_layer
+def test_a_reentrant_checkpoint_draws_its_mask_again_when_a_hook_has_ended(device, name):
+    (_, layer), (x, index, _) = twins(name, device, dropout=0.5), graph(device)
+    gradients = []
+    for run in (layer, functools.partial(checkpoint, layer, use_reentrant=True)):
+        torch.manual_seed(0)
+        with layer.register_message_forward_hook(lambda *_: None):
+            loss = run(x, index).sin().sum()
+        loss.backward()
+        gradients.append(x.grad)
+        x.grad = None
+    assert_same(*gradients)
+
+
+@pytest.mark.parametrize(
+    ("name", "parameter", "shape"),
+    [
+        ("GATConv", "bias", (NODES, HEADS * CHANNELS)),
+        ("GATConv", "att_src", (1, 1, CHANNELS)),
+        ("GATConv", "att_edge", (HEADS, CHANNELS)),
+        ("GATv2Conv", "bias", (1, HEADS * CHANNELS)),
+        ("GATv2Conv", "att", (1, 1, CHANNELS)),
+        ("TransformerConv", "lin_skip", None),
+    ],
+)
+def test_a_parameter_that_pyg_broadcasts(pyg, name, parameter, shape):
+    stock, _ = twins(name, "cpu", edge_dim=EDGE_DIM)
+    other = torch.nn.Parameter(draw("cpu", *shape)) if shape else pyg.nn.Linear(INPUTS, 1).double()
+    setattr(stock, parameter, other)
+    assert_like_pyg(with_copy(stock), *graph("cpu"))
+
+
+@each_layer
+@pytest.mark.usefixtures("regime")
+def test_weights_that_pyg_does_not_save_may_change_before_the_backward_pass(pyg, name):
+    inputs, outcomes = [each.detach() for each in graph("cpu")], []
+    for layer in twins(name, "cpu", edge_dim=EDGE_DIM):
+        loss = layer(*inputs).sin().sum()
+        for child in layer.children():
+            if isinstance(child, pyg.nn.Linear):
+                child.weight.detach().mul_(2)
+        outcomes.append(torch.autograd.grad(loss, list(layer.parameters())))
+    assert_same(*outcomes)
+
+
+@each_layer
+def test_an_export_for_every_size(device, name):
+    stock, ours = twins(name, device, edge_dim=EDGE_DIM)
+    nodes, count = torch.export.Dim("nodes"), torch.export.Dim("count")
+    sizes = {0: nodes}, {1: count}, {0: count}
+    program = torch.export.export(ours, graph(device), dynamic_shapes=sizes).module()
+    assert reason_of(ours) == ""
+    index = torch.randint(700, (2, 9000), device=device)
+    assert_like_pyg(
+        (stock, program), draw(device, 700, INPUTS), index, draw(device, 9000, EDGE_DIM)
+    )
+
+
+def test_a_class_that_borrows_pygs_forward_is_not_disturbed(pyg):
+    stock, _ = twins("TransformerConv", "cpu")
+    kind = pyg.nn.TransformerConv
+    methods = {"forward": kind.forward, "message": kind.message}
+    borrower = copy.deepcopy(stock)
+    borrower.__class__ = type("Borrower", (pyg.nn.MessagePassing,), methods)
+    assert_like_pyg((stock, borrower), *graph("cpu")[:2])
+
+
+def test_a_copy_of_a_reverted_subclass_stays_reverted(pyg):
+    class Own(tg.nn.GATConv):
+        pass
+
+    layer = copy.deepcopy(tg.revert(Own(INPUTS, CHANNELS)))
+    assert tg.report(layer)[0].status == "stock"
+    assert tg.report(tg.convert(layer))[0].status == "fused"

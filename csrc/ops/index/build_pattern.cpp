@@ -38,12 +38,13 @@ IndexResult result_in(const Tensor& array) {
 
 // `row` holds offsets if `compressed`. With `loops`, see GroupingView's spare line. With `reports`,
 // a seventh result holds its findings, and a GPU leaves a malformed index for the caller to raise.
-// With `seals`, the caller hands the arrays to nobody; see seal.h.
+// With `seals`, the caller hands the arrays to nobody; see seal.h. With `wide`, they are int64
+// whatever the sizes.
 std::vector<Tensor> build_pattern(const Tensor& row, const Tensor& col, c10::SymInt rows,
                                   c10::SymInt cols, bool compressed,
                                   std::optional<c10::SymInt> loops, bool reports,
                                   std::string_view op, std::string_view row_name,
-                                  std::string_view col_name, bool seals) {
+                                  std::string_view col_name, bool seals, bool wide) {
   const Checks check("_build_pattern");
   check.index_vector({"row", row}, {"row", row});
   check.index_vector({"col", col}, {"row", row});
@@ -60,14 +61,15 @@ std::vector<Tensor> build_pattern(const Tensor& row, const Tensor& col, c10::Sym
   const c10::SymInt count = col.sym_size(0) + loops.value_or(0);
   const c10::SymInt lines[] = {loops ? rows + 1 : rows, loops ? cols + 1 : cols};
   std::vector<Tensor> results;
-  const auto allocate = [&](const c10::SymInt& length, bool wide) {
-    results.push_back(at::empty_symint({length}, row.options().dtype(wide ? at::kLong : at::kInt)));
+  const auto allocate = [&](const c10::SymInt& length, bool is_wide) {
+    const at::ScalarType type = is_wide ? at::kLong : at::kInt;
+    results.push_back(at::empty_symint({length}, row.options().dtype(type)));
   };
   for (const int side : {0, 1}) {
-    allocate(lines[side] + 1, count >= kNarrowBound);
-    allocate(count, lines[1 - side] > kNarrowBound);
+    allocate(lines[side] + 1, wide || count >= kNarrowBound);
+    allocate(count, wide || lines[1 - side] > kNarrowBound);
     allocate(compressed && side == 0 ? 0 : count,
-             count >= kNarrowBound || lines[side] > kNarrowBound);
+             wide || count >= kNarrowBound || lines[side] > kNarrowBound);
   }
   if (reports) results.push_back(at::zeros({}, row.options().dtype(at::kInt)));
   if (row.is_meta()) return results;
@@ -105,15 +107,15 @@ const Operator<decltype(build_pattern)> kBuildPattern("gradops::_build_pattern")
 std::vector<Tensor> build_compressed(const Tensor& offsets, const Tensor& col,
                                      const c10::SymInt& rows, const c10::SymInt& cols) {
   return kBuildPattern(offsets, col, rows, cols, true, std::nullopt, false, "transpose", "offsets",
-                       "col", false);
+                       "col", false, false);
 }
 
 TORCH_LIBRARY_FRAGMENT(gradops, library) {
   define_without_derivative(
       library,
       "_build_pattern(Tensor row, Tensor col, SymInt rows, SymInt cols, bool compressed, "
-      "SymInt? loops, bool reports, str op, str row_name, str col_name, bool seals=False) -> "
-      "Tensor[]",
+      "SymInt? loops, bool reports, str op, str row_name, str col_name, bool seals=False, "
+      "bool wide=False) -> Tensor[]",
       build_pattern);
 }
 

@@ -145,8 +145,9 @@ Tensors sparse_mv_grad(const Checks& check, const Tensor& grad, const Tensor& ma
                        const Tensor& vec, std::array<bool, 2> wanted) {
   return with_matrix(check, {"mat", mat}, is_tracked(mat) || is_tracked(grad) || is_tracked(vec),
                      [&](const SparseMatrix& matrix) {
-                       return Tensors{wanted[0] ? matrix.outer(grad, vec) : Tensor(),
-                                      wanted[1] ? matrix.times(grad, true) : Tensor()};
+                       // First, because its transposition needs the most memory.
+                       const Tensor of_vec = wanted[1] ? matrix.times(grad, true) : Tensor();
+                       return Tensors{wanted[0] ? matrix.outer(grad, vec) : Tensor(), of_vec};
                      });
 }
 

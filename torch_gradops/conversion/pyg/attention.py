@@ -32,13 +32,16 @@ class AttentionLayers:
     def put_in(self, module: Module) -> str | None:
         if refusal := refusal_of(_kind_of(module)):
             return refusal
-        state = vars(module).setdefault("_gradops", Converted())
+        state = vars(module)["_gradops"] = vars(module).get("_gradops") or Converted()
         return None if state.outcome or _seems_to_reach_the_wrapper(module) else OWN_FORWARD
 
     def take_out(self, module: Module) -> None:
         vars(module).pop("_gradops", None)
         if type(module).__module__ == "torch_gradops.nn":
             module.__class__ = _kind_of(module)
+        elif any(kind.__module__ == "torch_gradops.nn" for kind in type(module).__mro__):
+            # Or a copy of it would convert itself, as our classes do.
+            vars(module)["_gradops"] = None
 
     def outcome(self, module: Module) -> Outcome:
         kind = _kind_of(module)

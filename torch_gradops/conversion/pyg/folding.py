@@ -7,9 +7,11 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch_geometric.nn import TransformerConv
 
 from torch_gradops._library import ops
+from torch_gradops._pattern_arrays import may_exceed_int32
 from torch_gradops.conversion.pyg.graph import Graph
 from torch_gradops.conversion.pyg.inputs import dropout_of
 
@@ -29,12 +31,16 @@ FEW_ELEMENTS_ON_CPU, FEW_ELEMENTS_ON_GPU = 1 << 15, 1 << 24
 def folding_pays(layer: TransformerConv, targets: int, features: Tensor) -> bool:
     (edges, width), heads, channels = features.shape, layer.heads, layer.out_channels
     few = FEW_ELEMENTS_ON_CPU if features.is_cpu else FEW_ELEMENTS_ON_GPU
-    return bool(
-        (torch.compiler.is_compiling() or edges * heads * channels > few)
-        and FOLDING_COST * targets * width < edges * channels
+    excesses = (
+        FOLDING_COST * targets * width - edges * channels,
         # Its matrix, and the two products with it, run over every pair of heads.
-        and (2 * targets + ELEMENT_COST) * heads * width < edges * (width + ELEMENT_COST)
+        (2 * targets + ELEMENT_COST) * heads * width - edges * (width + ELEMENT_COST),
     )
+    if torch.compiler.is_exporting():
+        # An exported program takes one route at every size.
+        return not any([statically_known_true(excess >= 0) for excess in excesses])
+    is_large = torch.compiler.is_compiling() or edges * heads * channels > few
+    return bool(is_large and excesses[0] < 0 and excesses[1] < 0)
 
 
 def _rows(graph: Graph, heads: int, edges: int) -> list[Tensor]:
@@ -42,7 +48,7 @@ def _rows(graph: Graph, heads: int, edges: int) -> list[Tensor]:
     offsets, _, order = graph.pattern._tensors[:3]
 
     def build() -> tuple[Tensor, Tensor, Tensor]:
-        is_wide = heads * max(edges, graph.targets) >= 1 << 31
+        is_wide = may_exceed_int32(heads * (edges + 1 + graph.targets))
         dtype, device = torch.int64 if is_wide else torch.int32, order.device
         first = graph.edge_targets().to(dtype).unsqueeze(1) * heads
         return (

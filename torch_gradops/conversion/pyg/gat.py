@@ -24,14 +24,15 @@ from torch_gradops.conversion.pyg.inputs import (
     sides_of,
 )
 from torch_gradops.conversion.pyg.linear import (
-    can_fold,
     child,
     initialize_lazy,
-    is_plain,
+    weight_to_fold,
     with_spare_row,
 )
 from torch_gradops.conversion.pyg.obstacles import Surroundings
 from torch_gradops.conversion.pyg.versions import FALSE_RETURNS_WEIGHTS
+
+_ATTS = ("att_src", "att_dst", "att_edge")
 
 
 def _wants_weights(argument: bool | None) -> bool:
@@ -53,7 +54,7 @@ def _feature_obstacle(
         return "there are no edges, so lin_edge gets no gradient"
     if not graph.has_spare:
         return None
-    if not (around.has_stock_linear and is_plain(lin)):
+    if not around.is_plain(lin):
         return "a changed lin_edge could notice the rows of the self-loops that are replaced"
     if isinstance(fill, str):
         if fill == "mul" and features.requires_grad and torch.is_grad_enabled():
@@ -63,12 +64,28 @@ def _feature_obstacle(
     return None if is_value else "fill_value is neither a reduction nor a number"
 
 
+def _has_usual_shapes(layer: GATConv | GATv2Conv) -> bool:
+    """PyG would broadcast others."""
+    heads, channels, parameters = layer.heads, layer.out_channels, layer._parameters
+    usual = dict.fromkeys(_ATTS if isinstance(layer, GATConv) else ("att",), (1, heads, channels))
+    for name, shape in (
+        *usual.items(),
+        ("bias", (heads * channels if layer.concat else channels,)),
+    ):
+        parameter = parameters[name] if name in parameters else getattr(layer, name)
+        if parameter is not None and parameter.shape != shape:
+            return False
+    return True
+
+
 def _obstacle(
     layer: GATConv | GATv2Conv, around: Surroundings, graph: Graph, features: Tensor | None
 ) -> str | None:
     is_reversed = layer.flow != "source_to_target" and not isinstance(graph.given, Pattern)
     if is_reversed and graph.sources != graph.targets:
         return "against the usual flow, PyG gives a row for each source"
+    if not _has_usual_shapes(layer):
+        return "a parameter has another shape than PyG gives it"
     return None if features is None else _feature_obstacle(layer, around, graph, features)
 
 
@@ -95,7 +112,7 @@ def gat_forward(
         return obstacle
     att_src, att_dst = layer.att_src, layer.att_dst
     return_weights = _wants_weights(return_attention_weights)
-    folds_edges = features is not None and around.has_stock_linear and can_fold(lin_edge)
+    folds_edges = features is not None and around.can_fold(lin_edge)
 
     lins = [lin, res] if res is not None and layer.concat else [lin]
     if (
@@ -103,7 +120,7 @@ def gat_forward(
         and not return_weights
         and (features is None or folds_edges)
         and packed.can_pack(layer, around, source, lins)
-        and all([can_fold(each) for each in lins])
+        and all([around.can_fold(each) for each in lins])
     ):
         matrix, _ = packed.project(source, lins, (att_src, att_dst), graph.has_spare)
         bias = None
@@ -113,20 +130,19 @@ def gat_forward(
         return _packed_result(layer, graph, GAT, source, matrix, att_src.dtype, bias=bias)
 
     residual = None if res is None or target is None else res(target)
-    values = _by_head(layer, graph, lin_src, source)
-    col_score = (values * att_src).sum(2).to(values.dtype)
-    if target is None:
-        row_score = col_score.new_zeros(graph.pattern.shape[0], layer.heads)
+    if lin is not None and isinstance(x, Tensor):
+        values, col_score, row_score = _scored(around, graph, lin, source, att_src, att_dst)
     else:
-        is_shared = lin is not None and isinstance(x, Tensor)
-        targets = values if is_shared else _by_head(layer, graph, lin_dst, target)
-        row_score = (targets * att_dst).sum(2).to(values.dtype)
+        values, col_score = _scored(around, graph, lin_src, source, att_src)
+        if target is None:
+            row_score = col_score.new_zeros(graph.pattern.shape[0], layer.heads)
+        else:
+            row_score = _scored(around, graph, lin_dst, target, att_dst)[1].to(values.dtype)
     bias = None
     if features is not None:
         features, att = entry_features(graph, features, layer.fill_value), layer.att_edge
         if folds_edges:
-            by_head = lin_edge.weight.view(layer.heads, layer.out_channels, -1)
-            bias = F.linear(features, (att[0].unsqueeze(2) * by_head).sum(1).to(by_head.dtype))
+            bias = F.linear(features, _folded(weight_to_fold(lin_edge, features), att))
         else:
             bias = (lin_edge(features).view(-1, *att.shape[1:]) * att).sum(2).to(values.dtype)
     operands = row_score, col_score, values, graph.pattern
@@ -185,6 +201,28 @@ def _as_matrix(features: Tensor | None) -> Tensor | None:
     return features.unsqueeze(1) if features is not None and is_vector else features
 
 
+def _folded(weight: Tensor, att: Tensor) -> Tensor:
+    """The map that gives each head's score at once."""
+    return (att[0].unsqueeze(2) * weight.view(*att.shape[1:], -1)).sum(1).to(weight.dtype)
+
+
+def _scored(
+    around: Surroundings, graph: Graph, lin: Module, x: Tensor, *atts: Tensor
+) -> list[Tensor]:
+    """The values by head, and then their scores for each of `atts`."""
+    _, heads, channels = atts[0].shape
+    if torch.compiler.is_compiling() and around.can_fold(lin):
+        # One product, as in the packed route. Triton 3.6 faults on the other form at some sizes.
+        weight = weight_to_fold(lin, x)
+        stacked = torch.cat([weight, *[_folded(weight, att) for att in atts]])
+        blocks = F.linear(with_spare_row(x) if graph.has_spare else x, stacked)
+        values, *scores = blocks.split([heads * channels, *[heads] * len(atts)], 1)
+        return [values.unflatten(1, (heads, channels)), *scores]
+    values = lin(x).view(-1, heads, channels)
+    results = [values, *[(values * att).sum(2).to(values.dtype) for att in atts]]
+    return [with_spare_row(each) for each in results] if graph.has_spare else results
+
+
 def _by_head(layer: GATConv | GATv2Conv, graph: Graph, lin: Module, x: Tensor) -> Tensor:
     projected: Tensor = lin(x).view(-1, layer.heads, layer.out_channels)
     return with_spare_row(projected) if graph.has_spare else projected
@@ -205,10 +243,16 @@ def _composed_result(
         out = attend(dropout_p=dropout)
     else:
         out, weights = attend(return_weights=True)
-        if dropout > 0:
-            # The kernels keep their mask to themselves, and these weights must show it.
-            weights = F.dropout(weights, dropout)
-            out = spmm(graph.pattern, weights, values)
+        # The kernels keep their mask to themselves, and the returned weights must show it.
+        weights, entries = F.dropout(weights, dropout), graph.shown_entries()
+        shown = weights if entries is None else weights.index_select(0, entries)
+        shown = shown.to(torch.promote_types(shown.dtype, att_dtype))
+        if dropout > 0 or shown.requires_grad:
+            # As in PyG, the result's gradient passes through the very tensor that is returned.
+            used = shown.to(values.dtype)
+            if entries is not None:
+                used = used.new_zeros(weights.shape).index_copy(0, entries, used)
+            out = spmm(graph.pattern, used, values)
     out = out.flatten(1) if layer.concat else out.mean(1)
     if graph.has_spare:
         out = out[:-1]
@@ -219,7 +263,7 @@ def _composed_result(
     if out.dtype != att_dtype:
         # Under autocast, PyG's product with `att` widens all that comes after it.
         out = out.to(torch.promote_types(out.dtype, att_dtype))
-    return (out, graph.with_weights(weights.to(out.dtype))) if return_weights else out
+    return (out, graph.with_weights(shown)) if return_weights else out
 
 
 def _packed_result(

@@ -9,6 +9,7 @@ from torch_geometric import EdgeIndex
 from torch_geometric.utils import add_self_loops, remove_self_loops
 from torch_geometric.utils.sparse import set_sparse_value
 
+from torch_gradops._attention import spmm
 from torch_gradops._pattern import Pattern
 from torch_gradops.conversion.pyg.cache import Memo
 
@@ -94,16 +95,31 @@ class Graph:
         """`[edges, 1]`: false for the given self-loops, which the added ones replace."""
         return self.shared("is_kept", lambda: (self.index[0] != self.index[1]).unsqueeze(1))
 
-    def with_weights(self, weights: Tensor) -> tuple[Edges, Tensor]:
-        """The edges that took part and their weights, in the form and order of PyG's GATs."""
+    def shown_entries(self) -> Tensor | None:
+        """The entries whose weights PyG's GATs return, in their order. None means all of them."""
+        if not self.has_spare:
+            return None
+        kept = self.is_kept().squeeze(1).nonzero().squeeze(1)
+        added = torch.arange(self.loops, device=kept.device)
+        entries = torch.cat([kept, added + self.index.shape[1]])
+        if not is_adjacency(self.given):
+            return entries
+        row, col = (torch.cat([side[kept], added]) for side in self.index)
+        return entries[(row * self.sources + col).argsort()]
+
+    def with_weights(self, shown: Tensor) -> tuple[Edges, Tensor]:
+        """The edges that took part and their weights, in the form of PyG's GATs."""
         edges = self.given
         if self.has_spare:
-            kept = self.is_kept().squeeze(1).nonzero().squeeze(1)
-            added = torch.arange(self.loops, device=kept.device)
-            entries = torch.cat([kept, added + self.index.shape[1]])
-            if is_adjacency(edges):
-                row, col = (torch.cat([side[kept], added]) for side in self.index)
-                entries = entries[(row * self.sources + col).argsort()]
-            weights = weights.index_select(0, entries)
             edges = add_self_loops(remove_self_loops(edges)[0], num_nodes=self.loops)[0]
-        return set_sparse_value(edges, weights) if is_adjacency(edges) else edges, weights
+        return set_sparse_value(edges, shown) if is_adjacency(edges) else edges, shown
+
+    def sum_at_targets(self, weights: Tensor, values: Tensor) -> Tensor:
+        """The weighted sums of `values`, which has a row for each edge."""
+
+        def build() -> Pattern:
+            targets = self.edge_targets()
+            each = torch.arange(targets.shape[0], dtype=targets.dtype, device=targets.device)
+            return Pattern.from_coo(targets, each, (self.targets, each.shape[0]), check=False)
+
+        return spmm(self.shared("edges of each target", build), weights, values)

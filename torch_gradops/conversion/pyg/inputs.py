@@ -4,21 +4,17 @@ from typing import TypeAlias
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.nn import Parameter
 from torch_geometric import EdgeIndex
 from torch_geometric.nn import MessagePassing
 
 from torch_gradops._library import stands_in_on
 from torch_gradops._pattern import Pattern
 from torch_gradops.conversion.pyg.graph import Edges, Graph, edge_count, is_adjacency
+from torch_gradops.conversion.pyg.linear import ORDINARY
 
 Nodes: TypeAlias = Tensor | tuple[Tensor, Tensor | None]
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-# Any other subclass may give PyTorch's functions a meaning of its own.
-_ORDINARY = (Tensor, Parameter, FakeTensor, FunctionalTensor)
 
 
 def sides_of(x: Nodes) -> tuple[Tensor, Tensor | None]:
@@ -49,12 +45,12 @@ def _has_kernels(device: torch.device) -> bool:
 
 
 def _is_matrix(x: Tensor) -> bool:
-    return type(x) in _ORDINARY and not x.is_nested and x.dim() == 2 and x.dtype in _FLOATS
+    return type(x) in ORDINARY and not x.is_nested and x.dim() == 2 and x.dtype in _FLOATS
 
 
 def has_row_for_each_edge(layer: MessagePassing, features: Tensor, edges: Edges, dims: int) -> bool:
     """Other ranks, and a single row, are left to PyG, which may reshape or broadcast them."""
-    if type(features) not in _ORDINARY or features.layout is not torch.strided:
+    if type(features) not in ORDINARY or features.layout is not torch.strided:
         return False
     if features.dim() != dims:
         return False
@@ -76,7 +72,7 @@ def _is_batched(edges: Tensor) -> bool:
 
 def _fits(edges: Tensor, sources: int, targets: int, flip: bool) -> bool:
     """Whether `edges` has a form that `Graph` takes, and states no other size."""
-    if type(edges) not in _ORDINARY and type(edges) is not EdgeIndex:
+    if type(edges) not in ORDINARY and type(edges) is not EdgeIndex:
         return False
     if is_adjacency(edges):
         ordered = edges.is_coalesced() if edges.is_sparse else edges.layout is torch.sparse_csr

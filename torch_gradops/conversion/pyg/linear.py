@@ -4,10 +4,14 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
-from torch.nn import Module, Parameter
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.nn import Module, Parameter, UninitializedParameter
 from torch_geometric.nn import Linear
 
-_ORDINARY: tuple[type, ...] = (Parameter, Tensor)
+# Any other subclass may give PyTorch's functions a meaning of its own.
+ORDINARY: tuple[type, ...] = (Parameter, Tensor, FakeTensor, FunctionalTensor)
+_WEIGHTS = (*ORDINARY, UninitializedParameter)
 
 
 def child(layer: Module, name: str) -> Linear:
@@ -26,18 +30,23 @@ def has_hooks(module: Module) -> bool:
 
 
 def is_plain(lin: Module) -> bool:
-    """Whether a call would be `F.linear` and nothing else. A lazy map has a hook."""
+    """Whether a call would be `F.linear` and nothing else, once a lazy map has its weight."""
+    own = lin.__dict__
     return (
         type(lin) is Linear
-        and type(lin._parameters.get("weight")) in _ORDINARY
+        and type(lin._parameters.get("weight")) in _WEIGHTS
         and "bias" in lin._parameters
-        and not has_hooks(lin)
-        and "forward" not in lin.__dict__
+        and len(lin._forward_pre_hooks) == int("_hook" in own)
+        and not (lin._forward_hooks or lin._backward_hooks or lin._backward_pre_hooks)
+        and "forward" not in own
     )
 
 
-def can_fold(lin: Module) -> bool:
-    return is_plain(lin) and lin._parameters["bias"] is None
+def weight_to_fold(lin: Module, x: Tensor) -> Tensor:
+    """A fold saves the weight. PyG's map does so only for the gradient of `x`."""
+    weight = lin._parameters["weight"]
+    assert weight is not None
+    return weight if x.requires_grad or not torch.is_grad_enabled() else weight.clone()
 
 
 def initialize_lazy(calls: Iterable[tuple[Linear, Tensor | None]]) -> None:

@@ -6,13 +6,15 @@ from typing import NamedTuple, TypeGuard
 
 import torch
 import torch.nn.functional as F
+from torch.nn import Module
 from torch.nn.modules import module as all_modules
 from torch.utils._device import DeviceContext
 from torch_geometric.nn import GATConv, GATv2Conv, Linear, MessagePassing, TransformerConv
 from torch_geometric.nn.aggr import SumAggregation
+from torch_geometric.nn.aggr import base as aggregations
 
 from torch_gradops._recording import is_recorded
-from torch_gradops.conversion.pyg.linear import has_hooks
+from torch_gradops.conversion.pyg.linear import has_hooks, is_plain
 
 _DRIVERS = ("propagate", "edge_updater")
 _STEPS = ("message", "edge_update", "aggregate", "update", *_DRIVERS, "_collect", "_lift")
@@ -23,6 +25,7 @@ _NAMES = (
     *_HELPERS,
     "SumAggregation.forward",
     "Aggregation.reduce",
+    "scatter",
     "F.leaky_relu",
     "F.dropout",
 )
@@ -33,9 +36,15 @@ class Surroundings(NamedTuple):
     obstacle: str | None
     # Something that could alter any step of PyG's code, but seldom does.
     doubt: str | None
-    # Whether a call of PyG's `Linear` is PyTorch's own linear map.
-    has_stock_linear: bool
+    # The layer's maps whose call is PyTorch's own `F.linear` and nothing else.
+    plain_maps: list[Module]
     is_recorded: bool
+
+    def is_plain(self, lin: Module) -> bool:
+        return any([lin is each for each in self.plain_maps])
+
+    def can_fold(self, lin: Module) -> bool:
+        return self.is_plain(lin) and lin._parameters["bias"] is None
 
 
 def is_defined_in(function: object, module: str) -> TypeGuard[FunctionType]:
@@ -51,7 +60,8 @@ def _functions_of(layer: MessagePassing, kind: type[MessagePassing]) -> tuple[ob
         *(own.message, own.edge_update, own.aggregate, own.update, own.propagate, own.edge_updater),
         *(own._collect, own._lift, module.softmax),
         *((module.add_self_loops, module.remove_self_loops) if is_gat else (None, None)),
-        *(SumAggregation.forward, SumAggregation.reduce, F.leaky_relu, F.dropout),
+        *(SumAggregation.forward, SumAggregation.reduce, aggregations.scatter),
+        *(getattr(module.F, "leaky_relu", None), getattr(module.F, "dropout", None)),
     )
 
 
@@ -103,6 +113,8 @@ def _obstacle(layer: MessagePassing, kind: type[MessagePassing]) -> str | None:
     aggregation = layer._modules.get("aggr_module")
     if type(aggregation) is not SumAggregation:
         return "its aggr is not a sum"
+    if "forward" in aggregation.__dict__ or "reduce" in aggregation.__dict__:
+        return "a method of its aggregation has been replaced"
     if layer._explain:
         return "it has an explainer's mask"
     if layer._decomposed_layers != 1:
@@ -152,4 +164,6 @@ def _is_pygs_linear(forward: object) -> bool:
 def surroundings_of(layer: MessagePassing, kind: type[MessagePassing]) -> Surroundings:
     doubt = _doubt()
     is_stock = doubt is None and F.linear is torch._C._nn.linear and _is_pygs_linear(Linear.forward)
-    return Surroundings(_obstacle(layer, kind), doubt, is_stock, is_recorded())
+    children = layer._modules.values() if is_stock else ()
+    plain_maps = [each for each in children if each is not None and is_plain(each)]
+    return Surroundings(_obstacle(layer, kind), doubt, plain_maps, is_recorded())

@@ -15,7 +15,7 @@ from torch_gradops._library import ops
 from torch_gradops.conversion.adapter import FUSED, Outcome
 from torch_gradops.conversion.pyg.graph import Graph, Result
 from torch_gradops.conversion.pyg.inputs import dropout_of
-from torch_gradops.conversion.pyg.linear import is_plain
+from torch_gradops.conversion.pyg.linear import weight_to_fold
 from torch_gradops.conversion.pyg.obstacles import Surroundings
 
 _project: Callable[..., tuple[Tensor, Tensor, Tensor]] = ops._project.default
@@ -39,21 +39,27 @@ def outcome_of(layer: MessagePassing, result: Result) -> Outcome:
     return FUSED if _has_narrow_heads(layer, out.dtype) else _TOO_WIDE
 
 
+def _width_of(lin: Module) -> int:
+    weight = lin._parameters["weight"]
+    return 0 if weight is None else weight.shape[0]
+
+
 def can_pack(
     layer: MessagePassing, around: Surroundings, x: Tensor, lins: Sequence[Module]
 ) -> bool:
     """Whether `x`, on both sides of the edges, may go through `lins` in one product."""
-    if around.is_recorded or not around.has_stock_linear or forward_ad._current_level >= 0:
+    if around.is_recorded or forward_ad._current_level >= 0:
         return False
     rows, inputs = x.shape
-    weights = inputs * layer.heads * layer.out_channels * len(lins)
+    width = layer.heads * layer.out_channels
+    weights = inputs * width * len(lins)
     if not (
         x.layout is torch.strided
         and rows * weights > 0
         # With no more inputs than rows, the copy is no larger than the product.
         and (inputs <= rows or weights <= (FEW_WEIGHTS_ON_CPU if x.is_cpu else FEW_WEIGHTS_ON_GPU))
         and _has_narrow_heads(layer, x.dtype)
-        and all([is_plain(lin) for lin in lins])
+        and all([around.is_plain(lin) and _width_of(lin) == width for lin in lins])
     ):
         return False
     parameters = [each for owner in (layer, *lins) for each in owner._parameters.values()]
@@ -80,6 +86,8 @@ def project(
     # A module's attributes are slow to look up.
     weights = [lin._parameters["weight"] for lin in lins]
     biases = [lin._parameters["bias"] for lin in lins]
+    if atts[0] is not None:
+        weights[0] = weight_to_fold(lins[0], x)
     options = scores_only, spare, casts, returns_first
     packed, _, first = _project(x, *weights, *absent, *atts, *biases, *absent, *options)
     return packed, first

@@ -29,6 +29,7 @@ class Converted:
     """A layer's `_gradops`. Pickles name this class, and hold nothing of it."""
 
     outcome: Outcome | None = None
+    # Of the last call in a checkpoint.
     surroundings: Surroundings | None = None
 
     def __init__(self) -> None:
@@ -39,16 +40,24 @@ class Converted:
         return Converted, ()
 
 
+def _may_be_recomputed() -> bool:
+    if torch.is_grad_enabled():
+        return has_saved_tensor_hooks()
+    # A reentrant checkpoint runs in the `forward` of a Function, which turns both modes off.
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def _surroundings(layer: MessagePassing, kind: type[MessagePassing]) -> Surroundings:
     """A checkpoint's recomputation takes the route of its forward pass, under whatever modes."""
     if torch.compiler.is_compiling():
         return surroundings_of(layer, kind)
     state: Converted = layer._gradops
-    if torch._C._current_graph_task_id() < 0:
-        state.surroundings = found = surroundings_of(layer, kind)
-        return found
-    is_recomputed = has_saved_tensor_hooks() and state.surroundings
-    return is_recomputed or surroundings_of(layer, kind)
+    if torch._C._current_graph_task_id() >= 0 and state.surroundings is not None:
+        return state.surroundings
+    found = surroundings_of(layer, kind)
+    if _may_be_recomputed():
+        state.surroundings = found
+    return found
 
 
 def _note(state: Converted, status: str, reason: str) -> None:
@@ -97,7 +106,7 @@ def _stand_in(kind: type[MessagePassing], stock: FunctionType) -> Callable[..., 
         return stock(layer, x, _widened(edge_index), *rest, **options)  # type: ignore[no-any-return]
 
     def forward(self: MessagePassing, *arguments: object, **options: object) -> object:
-        if self._gradops is None:
+        if getattr(self, "_gradops", None) is None:
             return stock(self, *arguments, **options)
         return converted(self, *arguments, **options)  # type: ignore[arg-type]
 

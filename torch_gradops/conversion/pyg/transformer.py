@@ -3,11 +3,12 @@
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 from torch_geometric.nn import TransformerConv
 
-from torch_gradops._attention import DOT, sparse_attention
+from torch_gradops._attention import DOT, sparse_attention, spmm
 from torch_gradops._library import ops
 from torch_gradops._seeds import draw_seeds
 from torch_gradops.conversion.pyg import packed
@@ -21,7 +22,7 @@ from torch_gradops.conversion.pyg.inputs import (
     has_row_for_each_edge,
     sides_of,
 )
-from torch_gradops.conversion.pyg.linear import can_fold, child, initialize_lazy
+from torch_gradops.conversion.pyg.linear import child, initialize_lazy
 from torch_gradops.conversion.pyg.obstacles import Surroundings
 
 _attention: Callable[..., tuple[Tensor, Tensor]] = ops._attention.default
@@ -73,8 +74,7 @@ def forward(
     initialize_lazy(zip([*lins, lin_edge, lin_skip], inputs, strict=True))
     folds = (
         features is not None
-        and around.has_stock_linear
-        and can_fold(lin_edge)
+        and around.can_fold(lin_edge)
         and folding_pays(layer, graph.targets, features)
     )
 
@@ -96,7 +96,7 @@ def forward(
         out = out.view(-1, layer.heads, layer.out_channels).mean(1)
     if lin_skip is not None:
         out = _with_skip(layer, out, lin_skip(target))
-    return (out, (edges, weights.to(out.dtype))) if return_weights else out
+    return (out, (edges, weights)) if return_weights else out
 
 
 def _packed(
@@ -139,28 +139,25 @@ def _composed(
         edge_value = features.expand(by_head)
     elif features is not None:
         edge_key = edge_value = layer.lin_edge(features).view(by_head)
-    dropout = dropout_of(layer)
-    seeds = draw_seeds(v, dropout)
-    out, weights = _attention(
-        *(q, k, v, bias, edge_key, edge_value, None, None, graph.pattern._tensors),
-        *(
-            DOT,
-            None,
-            dropout,
-            seeds,
-            folded is not None or (return_weights and not v.requires_grad),
-        ),
-    )
-    out = out.flatten(1).to(_dtype_of_sums(out))
-    if folded is not None:
-        out = folded.add_values(out, weights, seeds)
-    if return_weights and v.requires_grad:
-        # Apart from the values, which as in PyG get no gradient from a loss on the weights alone.
-        nothing = v.detach()[..., :0]
-        _, weights = sparse_attention(
-            q, k, nothing, graph.pattern, bias=bias, edge_key=edge_key, return_weights=True
+    dropout, dtype = dropout_of(layer), _dtype_of_sums(v)
+    if not return_weights:
+        seeds = draw_seeds(v, dropout)
+        out, weights = _attention(
+            *(q, k, v, bias, edge_key, edge_value, None, None, graph.pattern._tensors),
+            *(DOT, None, dropout, seeds, folded is not None),
         )
-    return out, weights
+        out = out.flatten(1).to(dtype)
+        return out if folded is None else folded.add_values(out, weights, seeds), weights
+    # As in PyG, the result's gradient passes through the very tensor that is returned.
+    operands = q, k, v.detach()[..., :0], graph.pattern
+    weights = sparse_attention(*operands, bias=bias, edge_key=edge_key, return_weights=True)[1]
+    weights = weights.to(dtype)
+    used = F.dropout(weights, dropout).to(v.dtype)
+    out = spmm(graph.pattern, used, v).to(dtype)
+    if edge_value is not None:
+        out = out + graph.sum_at_targets(used, edge_value.to(v.dtype))
+    out = out.flatten(1)
+    return out if folded is None else folded.add_values(out, used, None), weights
 
 
 def _with_skip(layer: TransformerConv, out: Tensor, skip: Tensor) -> Tensor:
