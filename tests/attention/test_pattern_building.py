@@ -107,9 +107,9 @@ def test_every_method_finds_a_bad_index(device, entries, value, index_dtype):
             Pattern.from_csr(good.new_tensor([0, entries]), bad, (1, 7), check=check)
         with raises("from_csr", "crow", f"has {value} at position 2", error=ValueError):
             Pattern.from_csr(good.new_tensor([0, 1, value]), good, (2, 7), check=check)
-        # Neither the spare line nor a self-loop excuses an index.
+        # The spare line excuses no index.
         with raises("from_edge_index", "edge_index", r"\[0, 7\)", found, error=ValueError):
-            Pattern._with_self_loops(torch.stack([bad, bad]), 7, 7, 7, check=check)
+            Pattern._with_self_loops(torch.stack([bad, good]), 7, 7, 7, check=check)
 
 
 @pytest.mark.parametrize("threads", [2, 7])

@@ -120,6 +120,8 @@ class Network(torch.nn.Module):
 
 @each_layer
 def test_to_hetero_before_and_after_converting(device, pyg, name):
+    if pyg.__version__.startswith("2.6."):
+        pytest.skip("PyG 2.6's to_hetero needs an older PyTorch")
     x, indices = two_kinds_of_node(device)
     pair = with_copy(Network(loopless(name, device)))
     stock, ours = (pyg.nn.to_hetero(model, (list(x), list(indices))) for model in pair)

@@ -196,7 +196,7 @@ def test_a_pattern_is_used_as_it_is(device, name):
 def test_lazy_sizes_draw_the_same_weights(device, pyg, name, inputs):
     options = {"residual": True} if name in GATS else {"beta": True}
     stock = getattr(pyg.nn, name)(inputs, CHANNELS, HEADS, edge_dim=-1, **options)
-    pair = with_copy(stock.to(device, torch.float64))
+    pair = [layer.to(device, torch.float64) for layer in with_copy(stock)]
     graph = draw(device, NODES, INPUTS), edges(device), draw(device, EDGES, EDGE_DIM)
     outcomes = []
     for layer in pair:

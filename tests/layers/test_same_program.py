@@ -146,9 +146,10 @@ def test_a_tensor_subclass_keeps_its_meaning(name):
 @each_layer
 @pytest.mark.parametrize("calls", [1, 2])
 def test_a_lazy_layer_first_called_in_a_checkpoint(device, pyg, name, calls):
-    lazy = getattr(pyg.nn, name)(-1, CHANNELS, HEADS, edge_dim=-1).to(device, torch.float64)
+    lazy = getattr(pyg.nn, name)(-1, CHANNELS, HEADS, edge_dim=-1)
     inputs, outcomes = graph(device), []
     for layer in with_copy(lazy):
+        layer.to(device, torch.float64)
         torch.manual_seed(3)
 
         def block(x, layer=layer):
@@ -401,3 +402,14 @@ def test_a_copy_of_a_reverted_subclass_stays_reverted(pyg):
     layer = copy.deepcopy(tg.revert(Own(INPUTS, CHANNELS)))
     assert tg.report(layer)[0].status == "stock"
     assert tg.report(tg.convert(layer))[0].status == "fused"
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_compiled_gat_at_a_size_where_tritons_reduction_faults(cuda, pyg, hooked):
+    stock, ours = with_copy(pyg.nn.GATConv(128, 32, heads=8).to(cuda))
+    if hooked:
+        ours.lin.register_forward_hook(lambda *_: None)
+    x, index = torch.randn(37_700, 128, device=cuda), torch.randint(37_700, (2, 9000), device=cuda)
+    torch.compiler.reset()
+    actual, expected = step(torch.compile(ours, fullgraph=True), x, index), step(stock, x, index)
+    torch.testing.assert_close(actual, expected, rtol=1e-2, atol=0.3)

@@ -31,9 +31,11 @@ def seed(g):
 
 
 def edge_rows(g, heads):
-    """The two sets of rows of `_edge_dots`, for entries that are in the order of their rows."""
+    """The two sets of rows of `_edge_dots`, for the entries in the order of their rows."""
     each = torch.arange(len(g.row), device=g.row.device)
-    partners = (g.row[:, None] * heads + torch.arange(heads, device=each.device)).flatten()
+    partners = (
+        g.row.sort().values[:, None] * heads + torch.arange(heads, device=each.device)
+    ).flatten()
     offsets = torch.arange(len(each) + 1, device=each.device) * heads
     return [g.ptr, each, each.new_empty(0), offsets, partners, each.new_empty(0)]
 

@@ -144,7 +144,7 @@ def gat_forward(
         if folds_edges:
             bias = F.linear(features, _folded(weight_to_fold(lin_edge, features), att))
         else:
-            bias = (lin_edge(features).view(-1, *att.shape[1:]) * att).sum(2).to(values.dtype)
+            bias = _scores(lin_edge(features).view(-1, *att.shape[1:]), att).to(values.dtype)
     operands = row_score, col_score, values, graph.pattern
     attend = partial(gat_attention, *operands, negative_slope=layer.negative_slope, bias=bias)
     return _composed_result(layer, graph, attend, values, residual, att_src.dtype, return_weights)
@@ -206,20 +206,27 @@ def _folded(weight: Tensor, att: Tensor) -> Tensor:
     return (att[0].unsqueeze(2) * weight.view(*att.shape[1:], -1)).sum(1).to(weight.dtype)
 
 
+def _scores(values: Tensor, att: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():
+        # Triton 3.6 faults at some sizes on the reduction that is the other form's gradient.
+        return torch.einsum("nhc,hc->nh", values, att[0].to(values.dtype))
+    return (values * att).sum(2).to(values.dtype)
+
+
 def _scored(
     around: Surroundings, graph: Graph, lin: Module, x: Tensor, *atts: Tensor
 ) -> list[Tensor]:
     """The values by head, and then their scores for each of `atts`."""
     _, heads, channels = atts[0].shape
     if torch.compiler.is_compiling() and around.can_fold(lin):
-        # One product, as in the packed route. Triton 3.6 faults on the other form at some sizes.
+        # One product, as in the packed route.
         weight = weight_to_fold(lin, x)
         stacked = torch.cat([weight, *[_folded(weight, att) for att in atts]])
         blocks = F.linear(with_spare_row(x) if graph.has_spare else x, stacked)
         values, *scores = blocks.split([heads * channels, *[heads] * len(atts)], 1)
         return [values.unflatten(1, (heads, channels)), *scores]
     values = lin(x).view(-1, heads, channels)
-    results = [values, *[(values * att).sum(2).to(values.dtype) for att in atts]]
+    results = [values, *[_scores(values, att) for att in atts]]
     return [with_spare_row(each) for each in results] if graph.has_spare else results
 
 
