@@ -25,7 +25,7 @@ def pytest_configure(config):
     for setting in config.getoption("threshold"):
         name, value = setting.split("=")
         torch.ops.gradops._exchange_threshold(name, int(value))
-    # Or on a GPU, `patch()` would leave the tests' small tensors with PyTorch.
+    # Or `patch()` would leave the tests' small tensors with PyTorch.
     torch.ops.gradops._exchange_least_rerouted(0)
     # Parallel workers that each start a thread per core spend their time spinning.
     if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):

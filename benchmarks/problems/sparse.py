@@ -45,6 +45,12 @@ def _copy_bytes(pattern: Sparsity, layout: str) -> int:
     return 0 if layout == "segment" else 2 * _index_bytes(pattern, layout)
 
 
+def _with_copies(limit: Call, pattern: Sparsity, layout: str) -> Call:
+    """The CPU's limit, with the copy of a sparse result's indices."""
+    arrays = {"segment": [], "csr": [pattern.ptr, pattern.indices[1]], "coo": [pattern.indices]}
+    return lambda: (limit(), [array.clone() for array in arrays[layout]])
+
+
 def _pyg_peers(
     pattern: Sparsity, index: Tensor, wrap: Callable[[Callable[[Tensor], Tensor]], Call]
 ) -> dict[str, Callable[[], Call]]:
@@ -88,7 +94,7 @@ def gradient(
         error=_checker(lambda: pattern.by_row.gradient_reference(grad, out)),
         dtype=dtype,
         min_bytes=3 * out.nbytes + index_bytes + _copy_bytes(own, layout),
-        cpu_limit=partial(torch.add, grad, out),
+        cpu_limit=_with_copies(partial(torch.add, grad, out), own, layout),
         peers={
             **_pyg_peers(pattern, pattern.row, lambda f: peers.backward_only(f, scores, grad)),
             "stock_coo": lambda: _stock_gradient(
@@ -112,7 +118,7 @@ def column_gradient(
         error=_checker(lambda: pattern.by_column.gradient_reference(grad, out)),
         dtype=dtype,
         min_bytes=3 * out.nbytes + pattern.indices[1].nbytes + _copy_bytes(pattern, layout),
-        cpu_limit=partial(torch.add, grad, out),
+        cpu_limit=_with_copies(partial(torch.add, grad, out), pattern, layout),
         peers={
             "stock_coo": lambda: _stock_gradient(
                 pattern.tensor("coo", grad), pattern.tensor("coo", out), 0
@@ -145,7 +151,7 @@ def other_pattern_gradient(
         error=_checker(reference),
         dtype=dtype,
         min_bytes=stored_bytes(grad, out, out) + index_bytes + _copy_bytes(pattern, layout),
-        cpu_limit=partial(torch.add, out, out),
+        cpu_limit=_with_copies(partial(torch.add, out, out), pattern, layout),
         peers={
             "stock_coo": lambda: _stock_gradient(
                 other.tensor("coo", grad), pattern.tensor("coo", out), 1
@@ -169,7 +175,7 @@ def forward(
         error=_checker(lambda: pattern.by_row.softmax_reference(scores)),
         dtype=dtype,
         min_bytes=2 * scores.nbytes + _row_bytes(pattern, layout) + _copy_bytes(pattern, layout),
-        cpu_limit=scores.clone,
+        cpu_limit=_with_copies(scores.clone, pattern, layout),
         peers={
             **_pyg_peers(pattern, pattern.row, lambda softmax: partial(softmax, scores)),
             "stock_coo": lambda: partial(torch.sparse.softmax, pattern.tensor("coo", scores), 1),

@@ -92,9 +92,9 @@ def test_middling_rows_on_the_cpu_stay_with_stock(patched, kind, width, is_ours)
     assert_close(result, kind.grad_oracle(grad, out, Along(-1)))
 
 
-def test_launch_bound_losses_stay_with_stock(cuda, patched):
-    x, labels = randn((9, 50), cuda), torch.arange(9, device=cuda)
-    usual = torch.ops.gradops._exchange_least_rerouted(x.numel() + 1)
+def test_small_losses_stay_with_stock(device, patched):
+    x, labels = randn((9, 50), device), torch.arange(9, device=device)
+    usual = torch.ops.gradops._exchange_least_rerouted(1 << 24)
     try:
         _, ran = watch(forward_backward, partial(F.cross_entropy, target=labels), x, None)
     finally:

@@ -71,8 +71,8 @@ bool is_watched() { return c10::impl::TorchDispatchModeTLS::stack_len() > 0 || i
 
 bool has_saved_tensor_hooks() { return at::SavedTensorDefaultHooks::get_hooks().has_value(); }
 
-bool is_bound_by_launches(const Tensor& tensor) {
-  return tensor.is_cuda() && tensor.numel() < least_gpu_elements;
+bool is_too_small_to_gain(const Tensor& tensor) {
+  return tensor.numel() < (tensor.is_cuda() ? least_gpu_elements : least_gpu_elements / 8);
 }
 
 TORCH_LIBRARY_FRAGMENT(gradops, library) {

@@ -38,8 +38,9 @@ bool is_watched();
 // side of a patch, and hands what that saved to the first call's backward pass.
 bool has_saved_tensor_hooks();
 
-// Whether the GPU is done with `tensor` sooner than the host can launch the kernels for it.
-bool is_bound_by_launches(const at::Tensor& tensor);
+// Whether a GPU is done with `tensor` sooner than the host can launch the kernels for it, or the
+// CPU has it in cache, where PyTorch's extra passes cost little.
+bool is_too_small_to_gain(const at::Tensor& tensor);
 
 // Calls PyTorch's autograd kernel of `Stock`. The patch replaces it for the CPU's and CUDA's
 // autograd keys, but not for AutogradOther.

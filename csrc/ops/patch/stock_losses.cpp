@@ -71,7 +71,7 @@ Tensor cross_entropy_route(const Tensor& input, const Tensor& target,
                            const std::optional<Tensor>& weight, int64_t reduction,
                            c10::SymInt ignore_index, double smoothing) {
   const bool is_weighted = weight && weight->defined();
-  if (takes_input(input) && !is_bound_by_launches(input) && takes_targets(input, target) &&
+  if (takes_input(input) && !is_too_small_to_gain(input) && takes_targets(input, target) &&
       saves_memory(input, input.size(class_dim(input))) &&
       (!is_weighted || takes_weight(input, *weight)) && smoothing >= 0 && smoothing <= 1 &&
       reduction >= 0 && reduction < at::Reduction::END) {

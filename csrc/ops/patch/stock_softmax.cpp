@@ -32,7 +32,7 @@ Tensor stock_gradient(const Tensor& grad, const Tensor& out, int64_t dim, at::Sc
 bool stock_is_faster(const Tensor& grad, const Tensor& out, int64_t dim, bool log) {
   constexpr int64_t kShortRow = 64, kLongRow = 8192;
   return (dim == -1 || dim == out.dim() - 1) && out.size(-1) <= kLongRow &&
-         (out.is_cpu() ? out.size(-1) > kShortRow : log && is_bound_by_launches(out)) &&
+         (out.is_cpu() ? out.size(-1) > kShortRow : log && is_too_small_to_gain(out)) &&
          out.is_contiguous() && grad.is_contiguous();
 }
 

@@ -84,7 +84,7 @@ def project(
         x = x.to(torch.get_autocast_dtype(device))
     absent = [None] * (MOST_MAPS - len(lins))
     # A module's attributes are slow to look up.
-    weights = [lin._parameters["weight"] for lin in lins]
+    weights: list[Tensor | None] = [lin._parameters["weight"] for lin in lins]
     biases = [lin._parameters["bias"] for lin in lins]
     if atts[0] is not None:
         weights[0] = weight_to_fold(lins[0], x)
