@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torch_gradops._kinds import is_array
 from torch_gradops._library import ops
-from torch_gradops._recording import is_recorded
+from torch_gradops._recording import is_exporting, is_recorded
 
 _build = ops._build_pattern.default
 # The operator's findings, as in csrc/core/index/grouping.h, by the place of the order concerned.
@@ -82,7 +82,7 @@ def prepare_plans(tensors: list[Tensor]) -> None:
 
 def may_exceed_int32(size: int) -> bool:
     """An exported program must hold for every size, so it can't go by the example's."""
-    if torch.compiler.is_exporting():
+    if is_exporting():
         from torch.fx.experimental.symbolic_shapes import statically_known_true
 
         return not statically_known_true(size < 1 << 31)
@@ -119,7 +119,7 @@ def build_arrays(
         )
     options = rows, cols, compressed, loops, check, op, row_name, col_name
     added = 1 if loops is None else loops + 1
-    wide = torch.compiler.is_exporting() and may_exceed_int32(col.shape[0] + rows + cols + added)
+    wide = is_exporting() and may_exceed_int32(col.shape[0] + rows + cols + added)
     arrays: list[Tensor] = _build(row, col, *options, not is_recorded(), wide)
     if not check:
         return arrays

@@ -17,6 +17,11 @@ def is_recorded() -> bool:
     )
 
 
+def is_exporting() -> bool:
+    """Dynamo takes `torch.compiler.is_exporting()` to be true under `torch.compile` too."""
+    return torch.compiler._is_exporting_flag
+
+
 def has_saved_tensor_hooks() -> bool:
     """Activation checkpointing works through such hooks."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None

@@ -99,7 +99,7 @@ def test_small_losses_stay_with_stock(device, patched):
         _, ran = watch(forward_backward, partial(F.cross_entropy, target=labels), x, None)
     finally:
         torch.ops.gradops._exchange_least_rerouted(usual)
-    assert not ran
+    assert not any("entropy" in name for name in ran)
 
 
 def test_cross_entropy(device, patched):

@@ -123,6 +123,26 @@ def test_a_mode_or_a_global_hook_acts_on_every_step(name):
 
 
 @each_layer
+@pytest.mark.parametrize("is_harmless", [False, True])
+def test_a_mode_around_a_compiled_layer(name, is_harmless):
+    (stock, ours), inputs = twins(name, "cpu", edge_dim=EDGE_DIM), graph("cpu")
+    torch.compiler.reset()
+    with torch.device("cpu") if is_harmless else Doubling():
+        actual = torch.compile(ours, backend="eager", fullgraph=True)(*inputs)
+        expected = torch.compile(stock, backend="eager")(*inputs)
+    assert_same(actual, expected)
+    assert (reason_of(ours) == "") == is_harmless
+
+
+@each_layer
+def test_a_mode_around_an_export(name):
+    pair, inputs = twins(name, "cpu"), graph("cpu")[:2]
+    with Doubling():
+        programs = [torch.export.export(layer, inputs) for layer in pair]
+    assert_same(*(program.module()(*inputs) for program in programs))
+
+
+@each_layer
 def test_a_default_device_costs_nothing(device, name):
     pair, inputs = twins(name, device), graph(device)[:2]
     with device:

@@ -48,5 +48,5 @@ def test_results_and_gradients_are_the_formulas(entry, device):
 def test_a_patched_call_reaches_our_operators(entry):
     case = Case(entry, "cpu")
     # Reading a sparse result back would use our operators too.
-    _, used = watch(case.step if entry.form == "strided" else lambda: case.run({}))
+    _, used = watch(case.step if entry.form == "strided" else lambda: case.run(case.leaves(None)))
     assert used

@@ -179,7 +179,7 @@ Tensor values_over(const Tensor& sparse, const Tensor& pattern) {
 
 Tensor with_own_pattern(const Tensor& given) {
   const Checks check("torch_gradops");
-  const Tensor sparse = coalesced(check, {"input", given});
+  Tensor sparse = coalesced(check, {"input", given});
   if (!sparse.is_same(given)) return sparse;
   const Tensor pattern = pattern_of(sparse);
   return kSparseOver(kValuesOver(sparse, pattern), pattern);

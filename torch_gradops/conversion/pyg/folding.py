@@ -12,6 +12,7 @@ from torch_geometric.nn import TransformerConv
 
 from torch_gradops._library import ops
 from torch_gradops._pattern_arrays import may_exceed_int32
+from torch_gradops._recording import is_exporting
 from torch_gradops.conversion.pyg.graph import Graph
 from torch_gradops.conversion.pyg.inputs import dropout_of
 
@@ -36,7 +37,7 @@ def folding_pays(layer: TransformerConv, targets: int, features: Tensor) -> bool
         # Its matrix, and the two products with it, run over every pair of heads.
         (2 * targets + ELEMENT_COST) * heads * width - edges * (width + ELEMENT_COST),
     )
-    if torch.compiler.is_exporting():
+    if is_exporting():
         # An exported program takes one route at every size.
         return not any([statically_known_true(excess >= 0) for excess in excesses])
     is_large = torch.compiler.is_compiling() or edges * heads * channels > few

@@ -224,7 +224,7 @@ def _scored(
         stacked = torch.cat([weight, *[_folded(weight, att) for att in atts]])
         blocks = F.linear(with_spare_row(x) if graph.has_spare else x, stacked)
         values, *scores = blocks.split([heads * channels, *[heads] * len(atts)], 1)
-        return [values.unflatten(1, (heads, channels)), *scores]
+        return [values.view(-1, heads, channels), *scores]
     values = lin(x).view(-1, heads, channels)
     results = [values, *[_scores(values, att) for att in atts]]
     return [with_spare_row(each) for each in results] if graph.has_spare else results

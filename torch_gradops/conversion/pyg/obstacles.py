@@ -13,7 +13,7 @@ from torch_geometric.nn import GATConv, GATv2Conv, Linear, MessagePassing, Trans
 from torch_geometric.nn.aggr import SumAggregation
 from torch_geometric.nn.aggr import base as aggregations
 
-from torch_gradops._recording import is_recorded
+from torch_gradops._recording import is_exporting, is_recorded
 from torch_gradops.conversion.pyg.linear import has_hooks, is_plain
 
 _DRIVERS = ("propagate", "edge_updater")
@@ -136,7 +136,7 @@ def _obstacle(layer: MessagePassing, kind: type[MessagePassing]) -> str | None:
     if replaced := _replaced_function(layer, kind):
         return f"{replaced} has been replaced"
     is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-    if is_traced or (torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()):
+    if is_traced or (is_exporting() and torch.onnx.is_in_onnx_export()):
         return "torch.jit.trace or an ONNX export is recording it"
     return None
 
@@ -149,9 +149,10 @@ def _doubt() -> str | None:
         or all_modules._global_backward_pre_hooks
     ):
         return "there is a hook on all modules"
-    if torch._C._len_torch_function_stack() > 0 and not torch.compiler.is_exporting():
+    if torch._C._len_torch_function_stack() > 0:
         for mode in torch.overrides._get_current_function_mode_stack():
-            if not isinstance(mode, DeviceContext):
+            is_exports_own = is_exporting() and type(mode).__module__.startswith("torch.")
+            if not (isinstance(mode, DeviceContext) or is_exports_own):
                 return f"the mode {type(mode).__name__} may replace any function"
     return None
 
