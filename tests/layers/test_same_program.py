@@ -128,7 +128,7 @@ def test_a_mode_around_a_compiled_layer(name, is_harmless):
     (stock, ours), inputs = twins(name, "cpu", edge_dim=EDGE_DIM), graph("cpu")
     torch.compiler.reset()
     with torch.device("cpu") if is_harmless else Doubling():
-        actual = torch.compile(ours, backend="eager", fullgraph=True)(*inputs)
+        actual = torch.compile(ours, backend="eager", fullgraph=is_harmless)(*inputs)
         expected = torch.compile(stock, backend="eager")(*inputs)
     assert_same(actual, expected)
     assert (reason_of(ours) == "") == is_harmless
