@@ -32,7 +32,10 @@ wheel:
 	@GRADOPS_TAG_VERSION=1 $(SETUP) bdist_wheel
 	@ls -t dist/*.whl | head -n 1
 
+# It goes on without the first part where PyG does not import.
 demo: build
+	@$(BOOTSTRAP) pyg
+	-@$(RUN) examples/gcn.py
 	@$(RUN) examples/gat.py --epochs 200
 	@$(RUN) -m benchmarks.demo
 

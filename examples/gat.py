@@ -62,7 +62,9 @@ def load_arrays(path: Path) -> Arrays:
         return {key: torch.from_numpy(file[key]) for key in FILE_KEYS}
 
 
-def generate_arrays(nodes: int = 1500, classes: int = 5, words_per_class: int = 60) -> Arrays:
+def generate_arrays(
+    nodes: int = 1500, classes: int = 5, words_per_class: int = 60, links: int = 2
+) -> Arrays:
     """A graph whose links, and less so whose words, tend to stay within a class."""
     generator = torch.Generator().manual_seed(0)
     node = torch.arange(nodes)
@@ -74,13 +76,13 @@ def generate_arrays(nodes: int = 1500, classes: int = 5, words_per_class: int = 
         own_class = torch.rand(nodes, per_node, generator=generator) < affinity
         return torch.where(own_class, pick - pick % classes + labels[:, None], pick)
 
-    cited = draw(2, nodes, affinity=0.8)
-    links = torch.cat([node[:, None] * nodes + cited, cited * nodes + node[:, None]]).unique()
+    cited = draw(links, nodes, affinity=0.8)
+    pairs = torch.cat([node[:, None] * nodes + cited, cited * nodes + node[:, None]]).unique()
     vocabulary = classes * words_per_class
     words = (node[:, None] * vocabulary + draw(12, vocabulary, affinity=0.25)).unique()
     return {
-        "indptr": offsets_of(links // nodes, nodes),
-        "indices": links % nodes,
+        "indptr": offsets_of(pairs // nodes, nodes),
+        "indices": pairs % nodes,
         "x_indptr": offsets_of(words // vocabulary, nodes),
         "x_indices": words % vocabulary,
         "x_data": torch.ones(len(words)),

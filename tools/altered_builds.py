@@ -98,7 +98,7 @@ FAULTS = {
         ),
         Fault(
             "a lost piece",
-            "cuda/pattern/attention_merge.cuh",
+            "cuda/pattern/task_merge.cuh",
             "child = node; child < end;",
             "child = node + step; child < end;",
             "attention/test_attention.py",

@@ -14,6 +14,7 @@ from torch_gradops._attention import (
 )
 from torch_gradops._dense import l2_normalize, mm, mv, normalize, trunc
 from torch_gradops._losses import causal_lm_loss, cross_entropy, logsumexp, segment_logsumexp
+from torch_gradops._messages import aggregate, gather, segment_reduce
 from torch_gradops._patch import patch
 from torch_gradops._pattern import Pattern
 from torch_gradops._softmax import log_softmax, segment_log_softmax, segment_softmax, softmax
@@ -24,12 +25,14 @@ from torch_gradops.conversion import convert, report, revert
 __all__ = [
     "Pattern",
     "__version__",
+    "aggregate",
     "causal_lm_loss",
     "convert",
     "cross_entropy",
     "edge_softmax",
     "functions",
     "gat_attention",
+    "gather",
     "gatv2_attention",
     "l2_normalize",
     "log_softmax",
@@ -43,6 +46,7 @@ __all__ = [
     "sddmm",
     "segment_log_softmax",
     "segment_logsumexp",
+    "segment_reduce",
     "segment_softmax",
     "softmax",
     "sparse_attention",

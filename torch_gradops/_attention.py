@@ -24,7 +24,7 @@ DOT, GAT, GATV2 = range(3)
 FEATURES, SCALARS = 3, 2
 
 
-def _arrays(op: str, pattern: Pattern, name: str, per_entry: Tensor | None) -> list[Tensor]:
+def arrays_for(op: str, pattern: Pattern, name: str, per_entry: Tensor | None) -> list[Tensor]:
     if (
         pattern._uncoalesced
         and per_entry is not None
@@ -59,7 +59,7 @@ def _ranked_bias(bias: Tensor | None) -> tuple[Tensor | None, int]:
     return bias, 1 if bias is not None and bias.dim() == 1 else SCALARS
 
 
-def _constant_or_learned(scale: Tensor, q: Tensor) -> tuple[float | None, Tensor | None]:
+def constant_or_learned(scale: Tensor, q: Tensor) -> tuple[float | None, Tensor | None]:
     """A single number that can't be an operand, and needs no gradient, is read on the host."""
     if scale.numel() != 1:
         return None, scale
@@ -81,7 +81,7 @@ def sddmm(pattern: Pattern, a: Tensor, b: Tensor) -> Tensor:
 @checked
 def edge_softmax(pattern: Pattern, scores: Tensor, *, safe: bool = False) -> Tensor:
     """The softmax of `[nnz, H]` scores within each row. With `safe`, a row of `-inf` gives 0."""
-    return _edge_softmax(scores, _arrays("edge_softmax", pattern, "scores", scores), safe)
+    return _edge_softmax(scores, arrays_for("edge_softmax", pattern, "scores", scores), safe)
 
 
 @checked
@@ -90,7 +90,7 @@ def spmm(pattern: Pattern, weights: Tensor, x: Tensor) -> Tensor:
 
     `[nnz, H]`, `[cols, H, D]` → `[rows, H, D]`. Without heads, `[nnz]`, `[cols, D]` → `[rows, D]`.
     """
-    arrays = _arrays("spmm", pattern, "weights", weights)
+    arrays = arrays_for("spmm", pattern, "weights", weights)
     # No batch dims here: `[batch, cols, D]` could not be told from `[cols, H, D]`.
     if weights.dim() == 1 and x.dim() == 2:
         return _spmm(weights.unsqueeze(1), x.unsqueeze(1), arrays).squeeze(1)
@@ -120,11 +120,11 @@ def sparse_attention(
     `(out, weights)`, where the weights are `[nnz, H]`, before dropout.
     """
     op = "sparse_attention"
-    arrays = _arrays(op, pattern, "bias", bias)
-    factor, learned = _constant_or_learned(scale, q) if isinstance(scale, Tensor) else (scale, None)
+    arrays = arrays_for(op, pattern, "bias", bias)
+    factor, learned = constant_or_learned(scale, q) if isinstance(scale, Tensor) else (scale, None)
     if pattern._uncoalesced:
-        _arrays(op, pattern, "edge_key", edge_key)
-        _arrays(op, pattern, "edge_value", edge_value)
+        arrays_for(op, pattern, "edge_key", edge_key)
+        arrays_for(op, pattern, "edge_value", edge_value)
     if learned is not None and learned.is_floating_point() and learned.element_size() < 4:
         # Or each batch's share of its gradient would be rounded before they are summed.
         learned = learned.float()
@@ -161,7 +161,7 @@ def gat_attention(
     `[rows, H]`, `[cols, H]`, `[cols, H, D]` → `[rows, H, D]`. `bias` and `return_weights` are as in
     `sparse_attention`.
     """
-    arrays = _arrays("gat_attention", pattern, "bias", bias)
+    arrays = arrays_for("gat_attention", pattern, "bias", bias)
     operands = _with_one_batch(
         (row_score, SCALARS), (col_score, SCALARS), (v, FEATURES), _ranked_bias(bias)
     )
@@ -187,7 +187,7 @@ def gatv2_attention(
     `[rows, H, D]`, `[cols, H, D]`, `[H, D]` and `edge` `[nnz, H, D]` → `[rows, H, D]`, the weighted
     sums of `col_x[j]`. `return_weights` is as in `sparse_attention`.
     """
-    arrays = _arrays("gatv2_attention", pattern, "edge", edge)
+    arrays = arrays_for("gatv2_attention", pattern, "edge", edge)
     row_x, col_x, att, edge = _with_one_batch(
         (row_x, FEATURES), (col_x, FEATURES), (att, 2), (edge, FEATURES)
     )

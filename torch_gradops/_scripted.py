@@ -139,6 +139,18 @@ def logsumexp(input: Tensor, dim: int, keepdim: bool = False) -> Tensor:
     return torch.ops.gradops._logsumexp_over(input, [dim], keepdim)
 
 
+def segment_reduce(
+    src: Tensor,
+    index: Tensor | None = None,
+    ptr: Tensor | None = None,
+    num_nodes: int | None = None,
+    dim: int = 0,
+    reduce: str = "sum",
+) -> Tensor:
+    usable = usable_ptr(index, ptr)
+    return torch.ops.gradops._segment_reduce(src, index, usable, num_nodes, dim, reduce)
+
+
 def segment_logsumexp(
     src: Tensor,
     index: Tensor | None = None,

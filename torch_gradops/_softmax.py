@@ -77,3 +77,10 @@ def segment_log_softmax(
 ) -> Tensor:
     """The logarithm of `segment_softmax`."""
     return _segment(src, index, _scripted.usable_ptr(index, ptr), num_nodes, dim, True, safe)
+
+
+def as_pygs(weights: Tensor, src: Tensor) -> Tensor:
+    """PyG's result is laid out like `src`. It is not saved, so a program may change it in place."""
+    if not src.is_contiguous():
+        return torch.empty_like(src).copy_(weights)
+    return weights.clone() if weights.requires_grad else weights

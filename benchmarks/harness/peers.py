@@ -16,6 +16,8 @@ PEER_NAMES = (
     "eager_float32",
     "hugging_face",
     "scatter",
+    "spmm",
+    "adjacency",
     "converted_eager",
     "compiled",
     "dense",

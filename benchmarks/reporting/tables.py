@@ -39,6 +39,8 @@ SHORT_NAMES = {
     r"/": " ",
 }
 PEER_TITLES = {
+    "adjacency": "PyG with CSR",
+    "spmm": "`spmm`",
     "compiled": "`torch.compile`",
     "converted": "converted, eager",
     "cusparse": "cuSPARSE",

@@ -15,6 +15,7 @@ from benchmarks.suites import (
     gpu_sparse,
     layers,
     losses,
+    passing,
     small,
     sweeps,
 )
@@ -32,6 +33,7 @@ def all_cases(settings: Settings) -> Iterator[Case]:
         yield from small.cases(settings)
         yield from losses.cpu_cases(settings)
         yield from everyday.cases(settings)
+        yield from passing.cases(settings)
         yield from layers.sweep_cases(settings)
         return
     yield from gpu_dense.gradient_cases(settings, DTYPES)
@@ -42,6 +44,7 @@ def all_cases(settings: Settings) -> Iterator[Case]:
     yield from attention.gpu_cases(settings, DTYPES)
     yield from building.cases(settings)
     yield from layers.cases(settings)
+    yield from passing.cases(settings)
     yield from losses.gpu_cases(settings)
     yield from everyday.cases(settings)
     yield from layers.sweep_cases(settings)

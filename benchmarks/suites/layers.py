@@ -38,7 +38,7 @@ SWEPT_GRAPHS = {
 }
 
 
-def _large_graph(settings: Settings) -> tuple[str, Callable[[], Edges]]:
+def large_graph(settings: Settings) -> tuple[str, Callable[[], Edges]]:
     for path in graph_files(settings.graphs):
         if path.stem == GRAPH:
             return GRAPH, partial(file_edges, path, settings.device)
@@ -67,7 +67,7 @@ def cases(settings: Settings) -> Iterator[Case]:
             return named((EAGER_PEER,))
         return named((PEER, "compiled")) if kind == "layer" else named((PEER,), ("compiled",))
 
-    large = _large_graph(settings)
+    large = large_graph(settings)
     for model, (time, memory) in GAINS.items():
         is_plain = not model.has_edge_features
         target = Target(

@@ -25,6 +25,7 @@ SUITES = {
     "gpu_sizes": r"sizes/",
     "cpu_attention": r"attention/",
     "cpu_model": r"patch/",
+    "cpu_passing": r"passing/",
     "cpu_sparse": r"sparse/",
     "cpu_dense": r"dense/",
     "cpu_loss": r"loss/",

@@ -16,6 +16,7 @@ from attention_formulas import (
 from entry import Entry, sliced
 from helpers import ops
 from loss_entries import loss_calls
+from message_entries import message_calls
 from operands import FORMS, coordinates
 from patterns import COO, CSR, index_tensors, stored
 from plain_formulas import (
@@ -275,6 +276,7 @@ CALLS = [
     ),
     *segments("torch_geometric.utils.softmax", by_group),
     *loss_calls(),
+    *message_calls(),
 ]
 
 

@@ -111,6 +111,15 @@ def gatv2_scores(g, a, b, att, edge=0):
     return (att * F.leaky_relu(a[g.row] + b[g.col] + edge, 0.2)).sum(-1)
 
 
+def row_sums(g, x):
+    return (torch.arange(g.rows, device=x.device)[:, None] == g.row).to(x.dtype) @ x
+
+
+def softmax_aggregate(g, x, weights, edge, t):
+    m = weights * (x[g.col] + edge).relu()
+    return row_sums(g, group_softmax(t * m / 4, g.row) * m)
+
+
 def classes_of(x):
     return torch.arange(x.shape[0], device=x.device) % x.shape[1]
 
@@ -160,6 +169,24 @@ FUNCTIONS = {
         "eh", lambda g, x: tg.edge_softmax(g.pattern, x), lambda g, x: group_softmax(x, g.row)
     ),
     "spmm": Call("eh chd", lambda g, w, x: tg.spmm(g.pattern, w, x), spmm),
+    "aggregate": Call(
+        "cd e",
+        lambda g, x, w: tg.aggregate(g.pattern, x, w),
+        lambda g, x, w: row_sums(g, w[:, None] * x[g.col]),
+    ),
+    "aggregate_softmax": Call(
+        "cd ed ed d",
+        lambda g, x, w, edge, t: tg.aggregate(
+            g.pattern, x, w, reduce="softmax", edge=edge, activation="relu", t=t / 4
+        ),
+        softmax_aggregate,
+    ),
+    "gather": Call("chd", lambda g, x: tg.gather(g.pattern, x), lambda g, x: x[g.col]),
+    "segment_reduce": Call(
+        "eh",
+        lambda g, x: tg.segment_reduce(x, g.row, num_nodes=g.pattern.shape[0], reduce="mean"),
+        lambda g, x: row_sums(g, x) / row_sums(g, torch.ones_like(x)).clamp_min(1),
+    ),
     "attention": Call(
         "rhd chd chv eh",
         lambda g, q, k, v, bias: tg.sparse_attention(q, k, v, g.pattern, bias=bias),

@@ -96,6 +96,16 @@ def with_sums(op, grad, x, *rest, widens=()):
         return grad, x, *op(x, *rest, *widens)[1:], *rest
 
 
+def messages(g, x, weights, edge, t, reduce):
+    return x, weights, edge, t, g.pattern.tensors, reduce, False, True, 0.25, 1.0
+
+
+def messages_grad(g, grad, *operands):
+    given = messages(g, *operands, 4)
+    with torch.no_grad():
+        return *given, grad, *ops._aggregate(*given)[1:], 0b1111
+
+
 SAMPLES = [
     Sample("_mv", "rc c", lambda g, a, x: (a, x)),
     Sample("mv_grad", "r rc c", lambda g, *xs: xs),
@@ -181,6 +191,16 @@ SAMPLES = [
         "rhv eh rhd c1d c1v e1 ehd ehv h",
         lambda g, u, w, *xs: (*every_dot_operand(g, *xs), u, w, 0b11111111),
     ),
+    Sample("_aggregate", "cd e ed", lambda g, *xs: messages(g, *xs, None, 1)),
+    Sample("_aggregate", "cd ed ed d", lambda g, *xs: messages(g, *xs, 4)),
+    Sample("_aggregate_grad", "rd cd e ed d", messages_grad),
+    Sample("_spread", "rd", lambda g, x: (x, g.pattern.tensors)),
+    Sample("aggregate_grad", "rd cd e", lambda g, *xs: (*xs, None, None, g.pattern.tensors, "max")),
+    Sample("_gather", "chd", lambda g, x: (x, g.pattern.tensors, "col")),
+    Sample("gather_grad", "ehd", lambda g, u: (u, g.pattern.tensors, "row")),
+    Sample("_segment_reduce", "he", lambda g, x: (x, g.row, None, g.rows, 1, "min")),
+    Sample("_segment_reduce", "eh", lambda g, x: (x, None, g.ptr, None, 0, "mean")),
+    Sample("segment_reduce_grad", "rh eh", lambda g, u, x: (u, x, g.ptr, "max")),
     Sample("_sloped_scores", "rhd chd rhd chd", lambda g, a, b, *at: (a, b, *slopes_at(g, *at))),
     Sample("_sloped_sums", "eh rhd chd", lambda g, w, *at: (w, *slopes_at(g, *at))),
 ]

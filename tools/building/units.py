@@ -32,15 +32,26 @@ if IS_X86:
 # of `csrc/ops` are compiled as one. Their private names must differ.
 BATCHES = (
     ("attention", "index"),
-    ("dense", "layer"),
+    ("dense", "layer", "message"),
     ("loss", "patch"),
     ("segment", "sparse", "framework"),
 )
 
 # Seconds on one core. They order the work, longest first, and give the estimate.
 BATCH_SECONDS = 24
-SIMD_SECONDS = {"cpu/common/simd_kernels.cpp": 52, "cpu/pattern/simd_patterns.cpp": 16}
-KERNEL_SECONDS = {"attention_*float*": 36, "slices_*": 35, "solo.cu": 30, "segments_*": 13, "*": 5}
+SIMD_SECONDS = {
+    "cpu/common/simd_kernels.cpp": 52,
+    "cpu/pattern/simd_patterns.cpp": 16,
+    "cpu/pattern/simd_messages.cpp": 12,
+}
+KERNEL_SECONDS = {
+    "attention_*float*": 36,
+    "slices_*": 35,
+    "solo.cu": 30,
+    "messages.cu": 30,
+    "segments_*": 13,
+    "*": 5,
+}
 OTHER_SECONDS = 2
 
 

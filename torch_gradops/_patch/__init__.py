@@ -3,17 +3,16 @@
 import contextlib
 import functools
 import importlib
-import inspect
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_gradops import _dense, _scripted, _softmax
+from torch_gradops._detours import routed
 from torch_gradops._library import ops, stands_in_on
 from torch_gradops._recording import has_saved_tensor_hooks, is_recorded
 
@@ -76,13 +75,6 @@ def _is_index_vector(groups: Any, src: Tensor) -> bool:
     )
 
 
-def _as_pygs(weights: Tensor, src: Tensor) -> Tensor:
-    """PyG's result is laid out like `src`. It is not saved, so a program may change it in place."""
-    if not src.is_contiguous():
-        return torch.empty_like(src).copy_(weights)
-    return weights.clone() if weights.requires_grad else weights
-
-
 def _pyg_softmax(stock: Function, src: Any, index: Any, ptr: Any, num_nodes: Any, dim: Any) -> Any:
     is_ptr = ptr is None or isinstance(ptr, Tensor)
     if _may_reroute() and _is_covered(src, dim) and src.numel() > 0 and is_ptr:
@@ -94,57 +86,24 @@ def _pyg_softmax(stock: Function, src: Any, index: Any, ptr: Any, num_nodes: Any
             if by_ptr:
                 # By `ptr`, PyG gives zeros for a group of `-inf`.
                 weights = _softmax.segment_softmax(src, None, groups, None, dim, safe=True)
-                return _as_pygs(weights, src)
+                return _softmax.as_pygs(weights, src)
             is_counted = type(num_nodes) is int and num_nodes >= 0
             if len(groups) == src.shape[dim] and (num_nodes is None or is_counted):
                 # This saves the index, as PyG does, where `segment_softmax` would save its sorting.
                 bound = [num_nodes if is_counted else MOST_GROUPS]
                 weights = _grouped(src, groups, bound, None, dim % src.dim(), False, False)
-                return _as_pygs(weights, src)
+                return _softmax.as_pygs(weights, src)
     return stock(src, index, ptr, num_nodes, dim)
 
 
-# The detours run with the globals of the function that they stand in, where `_rerouted` defines
-# this name. They have that function's parameters, because Dynamo remembers those.
-_gradops_route: Any = None
-
-
-def _normalize_detour(input: Any, p: Any, dim: Any, eps: Any, out: Any) -> Any:
-    return _gradops_route(input, p, dim, eps, out)
-
-
-def _pyg_softmax_detour(src: Any, index: Any, ptr: Any, num_nodes: Any, dim: Any) -> Any:
-    return _gradops_route(src, index, ptr, num_nodes, dim)
-
-
 @contextlib.contextmanager
-def _rerouted(module: str, name: str, detour: Function, route: Function) -> Iterator[None]:
-    """Swaps the function's code and keeps its identity.
-
-    So every alias follows, whenever it was made, and tables that are keyed by the function, as
-    those of `__torch_function__` and Dynamo are, still find it.
-    """
-    function = inspect.unwrap(getattr(importlib.import_module(module), name))
-    if (
-        not isinstance(function, FunctionType)
-        or function.__closure__
-        or inspect.getargs(function.__code__) != inspect.getargs(detour.__code__)
-    ):
-        warnings.warn(f"patch() skips {module}.{name}: it is not the known function", stacklevel=1)
+def _rerouted(module: str, name: str, route: Function) -> Iterator[None]:
+    with routed(module, name, route) as is_known:
+        if not is_known:
+            warnings.warn(
+                f"patch() skips {module}.{name}: it is not the known function", stacklevel=1
+            )
         yield
-        return
-    stock = FunctionType(function.__code__, function.__globals__, name, function.__defaults__)
-    stock.__annotations__ = function.__annotations__
-    # TorchScript can't compile the detour.
-    vars(function)["__prepare_scriptable__"] = lambda: stock
-    function.__globals__["_gradops_route"] = functools.partial(route, stock)
-    function.__code__ = detour.__code__
-    try:
-        yield
-    finally:
-        function.__code__ = stock.__code__
-        # The route stays, for another thread that has already entered the detour.
-        del vars(function)["__prepare_scriptable__"]
 
 
 @functools.cache
@@ -199,11 +158,9 @@ def patch() -> Patch:
         if not _active:
             take = steps.enter_context
             take(_aten_kernels())
-            take(_rerouted("torch.nn.functional", "normalize", _normalize_detour, _normalize))
+            take(_rerouted("torch.nn.functional", "normalize", _normalize))
             if _import_pyg():
-                take(
-                    _rerouted("torch_geometric.utils", "softmax", _pyg_softmax_detour, _pyg_softmax)
-                )
+                take(_rerouted("torch_geometric.utils", "softmax", _pyg_softmax))
             _installed.push(steps.pop_all())
         _active.add(handle)
     return handle

@@ -3,7 +3,8 @@
 On CUDA, `mv` runs in low precision, and the softmaxes, normalisations and log-sum-exps in float32.
 On both devices, cross-entropy gives float32, while `mm`, attention and its products run in low
 precision, as `matmul` and dense attention do. A float32 `bias` or `scale` is not rounded: its error
-would go straight into the scores.
+would go straight into the scores. `aggregate` takes the widest dtype of its messages' operands, as
+their sums and products would.
 """
 
 from collections.abc import Callable
@@ -19,6 +20,10 @@ from torch_gradops._sparse import SPARSE_LAYOUTS
 Kernel = Callable[..., Any]
 
 _kernels = torch.library.Library("gradops", "IMPL")
+
+
+def _key_of(device: str) -> str:
+    return f"Autocast{device.upper()}"
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -79,6 +84,19 @@ def _with_float32_result(row: Operator, device: str) -> Kernel:
     return kernel
 
 
+def _promoting(row: Operator, device: str) -> Kernel:
+    op, keys = row.op, torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, _key_of(device)))
+
+    def kernel(x: Tensor, weights: Tensor | None, edge: Tensor | None, *rest: object) -> object:
+        operands, dtype = (x, weights, edge), x.dtype
+        for each in operands:
+            dtype = dtype if each is None else torch.promote_types(dtype, each.dtype)
+        with torch._C._ExcludeDispatchKeyGuard(keys):
+            return op(*(each if each is None else _cast(each, dtype) for each in operands), *rest)
+
+    return kernel
+
+
 def _widening(row: Operator, device: str) -> Kernel:
     """For a loss, which is summed in float32 anyway, and then just not rounded."""
     op = row.op
@@ -96,6 +114,7 @@ _RULES = {
     Cast.LOW_ON_CUDA: (_in_low_precision, ("cuda",)),
     Cast.FLOAT32_ON_CUDA: (_in_float32, ("cuda",)),
     Cast.FLOAT32_RESULT_ON_CUDA: (_with_float32_result, ("cuda",)),
+    Cast.PROMOTES: (_promoting, ("cpu", "cuda")),
     Cast.WIDENS: (_widening, ("cpu", "cuda")),
     Cast.WIDENS_ON_CUDA: (_widening, ("cuda",)),
 }
@@ -104,4 +123,4 @@ for _row in OPERATORS:
     if _row.cast is not None:
         _make_kernel, _devices = _RULES[_row.cast]
         for _device in _devices:
-            _kernels.impl(_row.name, _make_kernel(_row, _device), f"Autocast{_device.upper()}")
+            _kernels.impl(_row.name, _make_kernel(_row, _device), _key_of(_device))

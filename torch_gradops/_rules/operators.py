@@ -47,6 +47,7 @@ class Cast(Enum):
     LOW_ON_CUDA = auto()
     FLOAT32_ON_CUDA = auto()
     FLOAT32_RESULT_ON_CUDA = auto()
+    PROMOTES = auto()
     WIDENS = auto()
     WIDENS_ON_CUDA = auto()
 
@@ -145,6 +146,15 @@ OPERATORS = (
     Operator("gat_attention_grad"),
     Operator("gatv2_attention", cast=Cast.LOW),
     Operator("gatv2_attention_grad"),
+    # Message passing
+    Operator("_aggregate", Batching.PATTERN, cast=Cast.PROMOTES),
+    Operator("_aggregate_grad", Batching.PATTERN),
+    Operator("_spread", Batching.PATTERN),
+    Operator("aggregate_grad"),
+    Operator("_gather"),
+    Operator("gather_grad"),
+    Operator("_segment_reduce"),
+    Operator("segment_reduce_grad"),
     # Layers
     Operator("_edge_dots", Batching.PATTERN, cast=Cast.LOW),
     Operator("_edge_sums", Batching.PATTERN, cast=Cast.LOW),

@@ -17,7 +17,7 @@ Model = TypeVar("Model", bound=Module)
 # adapter that recognises a module has it.
 ADAPTERS = (
     ("torch_geometric", "pyg.attention", "AttentionLayers"),
-    ("torch_geometric", "pyg.other_layers", "OtherLayers"),
+    ("torch_geometric", "pyg.passing", "PassingLayers"),
 )
 
 
@@ -51,7 +51,7 @@ def convert(model: Model) -> Model:
         reasons = "; ".join(dict.fromkeys(filter(None, refusals)))
         warnings.warn(
             f"convert found nothing to convert in this {type(model).__name__}: "
-            + (reasons or "it has no GATConv, GATv2Conv or TransformerConv"),
+            + (reasons or "it has none of PyG's MessagePassing layers"),
             stacklevel=2,
         )
     return model

@@ -32,12 +32,6 @@ struct AttentionProblem {
   Dropout dropout;
 };
 
-// One side of the pattern. Only CUDA has a plan.
-struct PlannedLines {
-  Lines lines;
-  LinePlan plan;
-};
-
 // out = Σ dropout(softmax(score)) * (value + edge_value). An empty or fully masked row gives zeros.
 struct AttentionView {
   AttentionProblem problem;

@@ -8,7 +8,7 @@ namespace gradops {
 // A pattern grouped by rows or by columns. The arrays are contiguous, and are not trusted.
 struct Lines {
   IndexArray offsets;   // [count + 1]
-  IndexArray partners;  // [entries]: each entry's other coordinate
+  IndexArray partners;  // [entries]: each entry's other coordinate; aggregation may leave it null
   IndexArray order;     // if not null, the lines' i-th entry has its values at order[i]
   int64_t count = 0, partner_count = 0, entries = 0;
 };

@@ -1,4 +1,4 @@
-// How the GPU's attention kernels cut the lines of a pattern into tasks of similar length.
+// How attention and aggregation on the GPU cut the lines of a pattern into tasks of similar length.
 #pragma once
 
 #include "core/pattern/operands.h"
@@ -52,6 +52,12 @@ struct LinePlan {
     return sizeof(PlanCounts) + (room.pieces + room.long_lines + lines) * sizeof(Task) +
            room.pieces * (sizeof(PiecePlace) + kCountersPerPiece * sizeof(unsigned));
   }
+};
+
+// One side of a pattern. Only CUDA has a plan.
+struct PlannedLines {
+  Lines lines;
+  LinePlan plan;
 };
 
 // Fills in `plan.memory`.

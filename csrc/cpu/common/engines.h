@@ -9,6 +9,12 @@
 #include "core/pattern/products.h"
 #include "core/slice/views.h"
 
+namespace gradops {
+// In core/pattern/messages.h.
+struct AggregateView;
+struct AggregateGradView;
+}  // namespace gradops
+
 namespace gradops::cpu {
 
 // Says what is wrong with offsets or indices; the operator adds whose they are.
@@ -33,6 +39,8 @@ void run(const SpmmView& view);
 void run(const DropoutFactorsView& view);
 void run(const AttentionView& view);
 void run(const AttentionGradView& view);
+void run(const AggregateView& view);
+void run(const AggregateGradView& view);
 
 // "baseline", "avx2" or "avx512".
 const char* instruction_set();

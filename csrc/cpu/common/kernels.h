@@ -5,6 +5,10 @@
 #include "core/pattern/scores.h"
 #include "core/slice/views.h"
 
+namespace gradops {
+enum class Reduction : uint8_t;
+}  // namespace gradops
+
 namespace gradops::cpu {
 
 // Strides in elements. Columns are contiguous; so are rows, if there is only one column.
@@ -74,6 +78,7 @@ struct MatrixKernels {
 
 // In cpu/pattern/pieces.h.
 struct PatternKernels;
+struct MessagePasses;
 
 struct InstructionSet {
   const char* name;
@@ -82,6 +87,7 @@ struct InstructionSet {
   TableKernels (*for_table)(Formula formula, Dtype type);  // not for float64
   MatrixKernels (*for_matrices)(Dtype type, bool complex);
   PatternKernels (*for_patterns)(Dtype type, Score score);
+  MessagePasses (*for_messages)(Dtype type, Reduction reduction);
 };
 
 // NOLINTBEGIN(bugprone-dynamic-static-initializers)

@@ -63,14 +63,16 @@ MatrixKernels for_matrices(Dtype type, bool complex) {
 
 }  // namespace
 
-// In cpu/pattern/simd_patterns.cpp.
+// In cpu/pattern/simd_patterns.cpp and simd_messages.cpp.
 PatternKernels for_patterns(Dtype type, Score score);
+MessagePasses for_messages(Dtype type, Reduction reduction);
 
 const InstructionSet kKernels{GRADOPS_NAME(GRADOPS_ISA),
                               for_use<kOnSlices>,
                               for_use<FormulaUse(kOnSegments | kOnGroups)>,
                               for_table,
                               for_matrices,
-                              for_patterns};
+                              for_patterns,
+                              for_messages};
 
 }  // namespace gradops::cpu::GRADOPS_ISA

@@ -33,7 +33,31 @@ void run_pass(const AttentionPass& pass, PatternKernels::Attend PatternKernels::
                  [&](const Piece& piece) { (kernels.*which)(pass, piece); });
 }
 
+template <class View>
+void run_messages(const View& view, const Lines& lines, MessageSteps<View> MessagePasses::* which) {
+  const Messages& messages = view.messages;
+  const MessageSteps<View> steps =
+      best_kernels().for_messages(messages.type, messages.reduction).*which;
+  const LineResults partials{{}, 1, ceil_div(messages.channels, steps.lanes) * steps.numbers};
+  Walk walk{lines, messages.type, messages.batches, kHeadWork + messages.channels, partials};
+  walk.merge_pieces = [&](int64_t batch, void* into, const void* from) {
+    steps.merge(view, batch, into, from);
+  };
+  walk.finish_pieces = [&](int64_t batch, int64_t line, const void* merged) {
+    steps.finish(view, batch, line, merged);
+  };
+  for_each_piece(walk, [&](const Piece& piece) { steps.visit(view, piece); });
+}
+
 }  // namespace
+
+void run(const AggregateView& view) {
+  run_messages(view, view.rows.lines, &MessagePasses::forward);
+}
+
+void run(const AggregateGradView& view) {
+  run_messages(view, view.walked.lines, &MessagePasses::backward);
+}
 
 void run(const AttentionView& view) {
   AttentionPass pass{view.problem, no_results(view.problem.heads), view.scores};

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/pattern/attention.h"
+#include "core/pattern/messages.h"
 #include "core/pattern/products.h"
 
 namespace gradops::cpu {
@@ -78,6 +79,20 @@ struct PatternKernels {
                           int64_t end);
   // Rounds a line's sums into its results.
   FinishLine finish;
+};
+
+// One direction of aggregation. A piece of a heavy line leaves `numbers` for each `lanes` channels.
+template <class View>
+struct MessageSteps {
+  int64_t lanes, numbers;
+  void (*visit)(const View& view, const Piece& piece);
+  void (*merge)(const View& view, int64_t batch, void* into, const void* from);
+  void (*finish)(const View& view, int64_t batch, int64_t line, const void* merged);
+};
+
+struct MessagePasses {
+  MessageSteps<AggregateView> forward;
+  MessageSteps<AggregateGradView> backward;
 };
 
 }  // namespace gradops::cpu

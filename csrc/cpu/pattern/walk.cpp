@@ -4,6 +4,7 @@
 #include <cmath>
 #include <memory>
 #include <mutex>
+#include <numeric>
 #include <string>
 #include <vector>
 
@@ -58,15 +59,13 @@ class IndexWindow {
     end_ = begin + kSize;
     const int64_t count = smaller(kSize, lines_.entries - begin);
     copy(lines_.partners, count, lines_.partner_count, partners_);
-    if (lines_.order.data != nullptr) {
-      copy(lines_.order, count, lines_.entries, positions_);
-    } else {
-      for (int64_t i = 0; i < count; ++i) positions_[i] = begin + i;
-    }
+    copy(lines_.order, count, lines_.entries, positions_);
     for (int64_t* indices : {partners_, positions_}) std::fill(indices + count, indices + kSize, 0);
   }
 
+  // A null array counts up.
   void copy(IndexArray from, int64_t count, int64_t limit, int64_t* to) const {
+    if (from.data == nullptr) return std::iota(to, to + count, begin_);
     // Negative just if an index is outside. Unlike a comparison, this vectorises everywhere.
     uint64_t signs = 0;
     const IndexArray rest = from.from(begin_);
@@ -116,7 +115,8 @@ class Walker {
     parallel_for(walk_.batches * count * heads_, work, [&](int64_t begin, int64_t end) {
       for (int64_t task = begin; task < end; ++task) {
         const HeavyLine& heavy = heavy_[task / heads_ % count];
-        merge_tree(slot(task / heads_ / count, heavy), heavy.pieces, task % heads_);
+        const int64_t batch = task / heads_ / count;
+        merge_tree(slot(batch, heavy), heavy.pieces, batch, task % heads_);
       }
     });
     parallel_for(walk_.batches * count, slot_size_, [&](int64_t begin, int64_t end) {
@@ -171,11 +171,12 @@ class Walker {
   }
 
   // Leaves the result in the first slot.
-  void merge_tree(A* slots, int64_t count, int64_t head) const {
+  void merge_tree(A* slots, int64_t count, int64_t batch, int64_t head) const {
     if (count == 1) return;
     A* second = slots + count / 2 * slot_size_;
-    merge_tree(slots, count / 2, head);
-    merge_tree(second, count - count / 2, head);
+    merge_tree(slots, count / 2, batch, head);
+    merge_tree(second, count - count / 2, batch, head);
+    if (walk_.merge_pieces) return walk_.merge_pieces(batch, slots, second);
     if (walk_.merge != Merge::kAdd) return merge_softmax(slots, second, head);
     for_each_sum(head, [&](int64_t i) { slots[i] += second[i]; });
   }
@@ -212,6 +213,7 @@ class Walker {
 
   void finish(int64_t batch, const HeavyLine& heavy) const {
     A* merged = slot(batch, heavy);
+    if (walk_.finish_pieces) return walk_.finish_pieces(batch, heavy.line, merged);
     walk_.finish(walk_.results, batch, heavy.line, merged);
     A* statistics = row_statistics(batch, heavy.line);
     if (statistics == nullptr) return;

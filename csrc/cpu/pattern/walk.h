@@ -1,6 +1,8 @@
 // Shares the pieces of a pattern's lines between threads, and merges those of heavy lines.
 #pragma once
 
+#include <functional>
+
 #include "cpu/pattern/pieces.h"
 
 namespace gradops::cpu {
@@ -21,6 +23,9 @@ struct Walk {
   FinishLine finish = nullptr;
   Merge merge = Merge::kAdd;
   void* row_statistics = nullptr;  // written if not null: [batches, lines, kStatistics, heads]
+  // For pieces that leave something other than sums, these take the place of `merge` and `finish`.
+  std::function<void(int64_t batch, void* into, const void* from)> merge_pieces;
+  std::function<void(int64_t batch, int64_t line, const void* merged)> finish_pieces;
 };
 
 // Calls `visit(context, piece)` for every piece of every batch. An empty line is an empty piece.

@@ -13,6 +13,12 @@
 #include "cuda/common/card.h"
 #include "cuda/common/tuning.h"
 
+namespace gradops {
+// In core/pattern/messages.h.
+struct AggregateView;
+struct AggregateGradView;
+}  // namespace gradops
+
 namespace gradops::cuda {
 
 class Context : public Card {
@@ -40,6 +46,8 @@ void run(const SpmmView& view, Context& context);
 void run(const DropoutFactorsView& view, Context& context);
 void run(const AttentionView& view, Context& context);
 void run(const AttentionGradView& view, Context& context);
+void run(const AggregateView& view, Context& context);
+void run(const AggregateGradView& view, Context& context);
 void run(const PlanView& view, Context& context);
 
 // The limits and the room of a plan for lines of this size. It has no memory yet.

@@ -3,6 +3,7 @@
 
 #include "cuda/pattern/attention_columns.cuh"
 #include "cuda/pattern/attention_rows.cuh"
+#include "cuda/pattern/task_pass.cuh"
 
 namespace gradops::cuda {
 
@@ -125,77 +126,12 @@ struct Needs {
   Score score_;
 };
 
-constexpr int kAttentionThreads = 64;
-
-// One pass of `Variant` over one side of the pattern, whose heavy lines are merged through `Sums`.
-template <class Variant, class Sums>
-class SidePass {
- public:
-  // It gathers a head of `gathered` operands for each entry.
-  SidePass(const PlannedLines& side, int64_t batches, int64_t heads, int gathered)
-      : side_(side), batches_(batches), heads_(heads), gathered_(gathered) {}
-
-  size_t partial_bytes(int lane_bits) const {
-    return slots() * Sums::kQuads * sizeof(uint4) << lane_bits;
-  }
-
-  unsigned* counters(Context& context) const {
-    const LinePlan& plan = side_.plan;
-    if (slots() == 0 ||
-        (plan.lends_counters && slots() <= plan.room.pieces * LinePlan::kCountersPerPiece))
-      return plan.counters();
-    return static_cast<unsigned*>(zeroed_scratch(slots() * sizeof(unsigned), context));
-  }
-
-  void run(void (*kernel)(AttentionLaunch), AttentionLaunch arguments, unsigned* counters,
-           bool overlaps, Context& context) const {
-    constexpr int64_t kMostRanks = 65535;  // of a grid along y and z
-    const LinePlan& plan = side_.plan;
-    arguments.lines = side_.lines;
-    arguments.plan = plan;
-    arguments.arrivals = counters;
-    arguments.walked_heads = heads_;
-    arguments.head_bits = head_bits(arguments.lane_bits, context);
-    const int64_t tasks = plan.counts.pieces + plan.counts.long_lines + plan.lines,
-                  head_sets = ceil_div(heads_, 1 << arguments.head_bits);
-    Grid grid{ceil_div(tasks << (arguments.lane_bits + arguments.head_bits), kAttentionThreads),
-              kAttentionThreads, 0, overlaps};
-    for (int64_t batch = 0; tasks > 0 && batch < batches_; batch += kMostRanks) {
-      for (int64_t set = 0; set < head_sets; set += kMostRanks) {
-        arguments.first_batch = batch;
-        arguments.first_head = set << arguments.head_bits;
-        grid.blocks_y = smaller(head_sets - set, kMostRanks);
-        grid.blocks_z = smaller(batches_ - batch, kMostRanks);
-        launch(kernel, grid, context, arguments);
-      }
-    }
-  }
-
- private:
-  size_t slots() const { return side_.plan.counts.pieces * batches_ * heads_; }
-
-  // The device works through one set of heads at a time. A set fills a warp, unless that would
-  // leave many lanes idle, or a smaller one keeps the rows that it gathers in L2.
-  int head_bits(int lane_bits, const Context& context) const {
-    using Layout = typename Variant::Layout;
-    constexpr int64_t kLineBytes = 128, kLeastReuse = 5;
-    int bits = bits_for(kWarp) - lane_bits;
-    while (bits > 0 && round_up(heads_, 1 << bits) * 8 > heads_ * 9) --bits;
-    const Lines& lines = side_.lines;
-    // Each set would fetch a whole sector for its few per-entry numbers.
-    const bool may_shrink = (Variant::kExtras & (kBias | kWeights)) == 0 &&
-                            lines.entries >= kLeastReuse * lines.partner_count;
-    const int64_t head_bytes = Layout::kFeatures * sizeof(typename Layout::Element) << lane_bits;
-    for (int fewer = bits; may_shrink && fewer >= 0 && head_bytes << fewer >= kLineBytes; --fewer) {
-      if (gathered_ * lines.partner_count * (head_bytes << fewer) <= context.l2_bytes) return fewer;
-    }
-    return bits;
-  }
-
-  const PlannedLines& side_;
-  const int64_t batches_, heads_;
-  const int gathered_;
-};
+template <class Variant>
+Gathering gathering_of(int operands) {
+  using Layout = typename Variant::Layout;
+  return {operands, Layout::kFeatures * sizeof(typename Layout::Element),
+          (Variant::kExtras & (kBias | kWeights)) != 0};
+}
 
 template <class Score>
 constexpr int kGatheredByRows = Score::kHasFeatures && !Score::kSumsCol ? 2 : 1;
@@ -204,8 +140,9 @@ template <class Variant>
 void run_forward(const AttentionView& view, AttentionLaunch arguments, Context& context) {
   const AttentionProblem& problem = view.problem;
   arguments.lane_bits = lane_bits_for<typename Variant::Layout>(problem);
-  const SidePass<Variant, ForwardSums<Variant>> rows(view.rows, problem.batches, problem.heads,
-                                                     kGatheredByRows<typename Variant::Score>);
+  const SidePass<ForwardSums<Variant>> rows(
+      view.rows, problem.batches, problem.heads,
+      gathering_of<Variant>(kGatheredByRows<typename Variant::Score>));
   arguments.partials = static_cast<char*>(context.scratch(rows.partial_bytes(arguments.lane_bits)));
   rows.run(attention_kernel<Variant>, arguments, rows.counters(context), false, context);
 }
@@ -221,11 +158,11 @@ void run_backward(const AttentionGradView& view, AttentionLaunch arguments, Cont
   if (Step<ByRows>::kLeavesDots)
     arguments.dots = scratch_by_head(problem, view.rows.lines.entries, 2 * sizeof(A), context);
 
-  const SidePass<ByRows, RowGradSums<ByRows>> rows(view.rows, problem.batches, problem.heads,
-                                                   kGatheredByRows<Score>);
-  const SidePass<ByColumns, ColumnSums<ByColumns>> columns(
+  const SidePass<RowGradSums<ByRows>> rows(view.rows, problem.batches, problem.heads,
+                                           gathering_of<ByRows>(kGatheredByRows<Score>));
+  const SidePass<ColumnSums<ByColumns>> columns(
       view.columns, problem.batches, problem.heads / problem.group,
-      (1 + Score::kHasFeatures) * problem.group);
+      gathering_of<ByColumns>((1 + Score::kHasFeatures) * problem.group));
   arguments.partials = static_cast<char*>(context.scratch(
       larger(rows.partial_bytes(arguments.lane_bits), columns.partial_bytes(arguments.lane_bits))));
   unsigned* const column_counters = columns.counters(context);

@@ -2,11 +2,9 @@
 #pragma once
 
 #include "core/pattern/attention.h"
-#include "cuda/common/team.cuh"
+#include "cuda/pattern/task_team.cuh"
 
 namespace gradops::cuda {
-
-#define GRADOPS_EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 
 // Each lane of a team holds kPackCount packs of kPackElements neighbouring features. Packs of one
 // element take any alignment, and that layout alone has 64-bit indices and strides.
@@ -23,11 +21,6 @@ struct HeadLayout {
   using Index = std::conditional_t<kGeneral, uint64_t, uint32_t>;
 };
 
-// `base` plus `count` strides.
-__device__ __forceinline__ char* advanced(char* base, uint64_t count, uint64_t stride) {
-  return base + count * stride;
-}
-
 // A HeadOperand with its strides in bytes.
 struct ByteOperand {
   char* data = nullptr;
@@ -42,14 +35,9 @@ struct ByteOperands {
   ByteOperand row, col, value, bias, edge_key, edge_value, att, scale;
 };
 
-// The arguments of every attention kernel. A warp holds 2^head_bits neighbouring heads of as many
-// tasks as fit. The grid runs over tasks, then such sets of heads, then batches.
-struct AttentionLaunch {
-  Lines lines;
-  LinePlan plan;
-  int lane_bits = 0, head_bits = 0;
-  int64_t walked_heads = 0;  // of `row` in a pass by rows, and of `col` in one by columns
-  int64_t first_head = 0, first_batch = 0;
+// The arguments of every attention kernel. It walks the heads of `row` in a pass by rows, and those
+// of `col` in one by columns.
+struct AttentionLaunch : TaskLaunch {
   int64_t heads = 0;
   uint32_t group = 1;
   double scale = 1, negative_slope = 0;
@@ -60,11 +48,14 @@ struct AttentionLaunch {
   ByteOperand out, scores, out_grad, weights_grad;
   // From the backward pass by rows to that by columns. `dots` is by entry, for calls with vectors.
   ByteOperand row_terms, dots;
-  char* partials = nullptr;
-  unsigned* arrivals = nullptr;  // zeros, and left so
   // If given, and both are at most `most_strip_cells`, the strip kernels do the work instead.
   const uint64_t* strip_cells[2] = {};
   uint64_t most_strip_cells = 0;
+
+  __device__ __forceinline__ bool is_idle() const {
+    if (strip_cells[0] == nullptr) return false;
+    return max(*strip_cells[0], *strip_cells[1]) <= most_strip_cells;
+  }
 };
 
 // What the pass by columns needs of a row besides its features, in one load.
@@ -75,14 +66,22 @@ struct alignas(4 * sizeof(A)) RowTerms {
   A score;  // the row's operand, if that has no features
 };
 
+// Only bfloat16 has strips.
 template <class Layout>
-class AttentionTeam {
+using AttentionTaskTeam = TaskTeam<typename Layout::Index, AttentionLaunch, Layout::kLanes,
+                                   std::is_same_v<typename Layout::Element, BFloat16>>;
+
+template <class Layout>
+class AttentionTeam : public AttentionTaskTeam<Layout> {
+  using Base = AttentionTaskTeam<Layout>;
   using T = typename Layout::Element;
   using A = Acc<T>;
   using Index = typename Layout::Index;
   static constexpr int N = Layout::kPack, E = Layout::kFeatures;
 
  public:
+  using Base::batch, Base::exists, Base::head, Base::lane, Base::lanes, Base::launch, Base::line;
+
   // This lane's features, as they are stored.
   struct Packed {
     Pack<T, N> packs[Layout::kPacks];
@@ -101,46 +100,13 @@ class AttentionTeam {
 
   __device__ __forceinline__ explicit AttentionTeam(const AttentionLaunch& launch,
                                                     unsigned thread = threadIdx.x)
-      : launch(launch),
-        lanes(Layout::kLanes > 0 ? Layout::kLanes : 1 << launch.lane_bits),
-        lane(thread & (lanes - 1)),
-        batch(launch.first_batch + blockIdx.z) {
-    const unsigned team = thread >> launch.lane_bits;
-    head = static_cast<Index>(launch.first_head) + (blockIdx.y << launch.head_bits) +
-           (team & ((1 << launch.head_bits) - 1));
-    const LinePlan& plan = launch.plan;
-    const int task_bits = launch.lane_bits + launch.head_bits;
-    slot = Index{blockIdx.x} * (blockDim.x >> task_bits) + (thread >> task_bits);
-    // The grid leaves out the room that is known to be empty.
-    const auto pieces = static_cast<Index>(plan.counts.pieces);
-    const Index front = pieces + static_cast<Index>(plan.counts.long_lines);
-    const Index place =
-        slot < pieces  ? slot
-        : slot < front ? slot - pieces + static_cast<Index>(plan.room.pieces)
-                       : slot - front + static_cast<Index>(plan.room.pieces + plan.room.long_lines);
-    uint4 task{};
-    if (!is_left_to_strips() && slot < front + static_cast<Index>(plan.lines) &&
-        head < static_cast<Index>(launch.walked_heads))
-      task = __ldg(reinterpret_cast<const uint4*>(plan.tasks() + place));
-    begin = uint64_t{task.y} << 32 | task.x;
-    line = uint64_t{task.w >> 16} << 32 | task.z;
-    entries = static_cast<int>(task.w & 0xffff) - 1;
-    exists = entries >= 0;
-  }
+      : Base(launch, thread) {}
 
   // The same team, worked out anew, so that the walk need not keep it in registers.
   __device__ __forceinline__ AttentionTeam again() const {
     unsigned thread = threadIdx.x;
     forget(thread);
     return AttentionTeam(launch, thread);
-  }
-
-  __device__ __forceinline__ bool is_piece() const {
-    return slot < static_cast<Index>(launch.plan.counts.pieces);
-  }
-  __device__ __forceinline__ int first_lane() const { return lane_index() - lane; }
-  __device__ __forceinline__ unsigned mask() const {
-    return kFullWarp >> (kWarp - lanes) << first_lane();
   }
 
   __device__ __forceinline__ Reach scalars(const ByteOperand& operand, Index of_head) const {
@@ -254,21 +220,10 @@ class AttentionTeam {
     return sizeof(A) == 8 ? launch.negative_slope : launch.narrow_negative_slope;
   }
 
-  const AttentionLaunch& launch;
-  const int lanes, lane;
-  const uint64_t batch;
-  Index head, slot, line, begin;
-  int entries;
-  bool exists;
-
  private:
   // With a constant number of lanes, the packs of a team's access can be neighbours at no cost.
   static constexpr int kLaneStep = Layout::kLanes > 0 ? N : E,
                        kPackStep = Layout::kLanes > 0 ? Layout::kLanes * N : N;
-  __device__ __forceinline__ bool is_left_to_strips() const {
-    if (!std::is_same_v<T, BFloat16> || launch.strip_cells[0] == nullptr) return false;
-    return max(*launch.strip_cells[0], *launch.strip_cells[1]) <= launch.most_strip_cells;
-  }
   __device__ __forceinline__ char* start(const ByteOperand& operand, Index of_head) const {
     return advanced(operand.data + batch * operand.batch, of_head,
                     static_cast<Index>(operand.head));

@@ -33,8 +33,9 @@ void with_leading_batch_dims(const c10::OperatorHandle& op, torch::jit::Stack* s
 TORCH_LIBRARY_IMPL(gradops, Batched, library) {
   for (const char* name :
        {"_sddmm", "_spmm", "_edge_dots", "_edge_sums", "_sloped_scores", "_sloped_sums",
-        "_attention", "_attention_grad", "sparse_attention", "sparse_attention_grad",
-        "gat_attention", "gat_attention_grad", "gatv2_attention", "gatv2_attention_grad"}) {
+        "_aggregate", "_aggregate_grad", "_spread", "_attention", "_attention_grad",
+        "sparse_attention", "sparse_attention_grad", "gat_attention", "gat_attention_grad",
+        "gatv2_attention", "gatv2_attention_grad"}) {
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<with_leading_batch_dims>());
   }
 }

@@ -48,6 +48,8 @@ std::optional<Tensor> Pattern::order() const {
   return arrays_[2].sym_numel() == 0 ? std::nullopt : std::optional(arrays_[2]);
 }
 
+bool Pattern::has_columns() const { return arrays_.size() == 2 * kSideArrays; }
+
 Pattern Pattern::transposed(const c10::SymInt& columns) const {
   Pattern result(arrays_);
   if (arrays_.size() == kSideArrays) {

@@ -22,6 +22,7 @@ class Pattern {
   std::optional<Tensor> order() const;
   c10::SymInt rows() const { return offsets().sym_size(0) - 1; }
   c10::SymInt entries() const { return arrays_[1].sym_size(0); }
+  bool has_columns() const;
   Pattern transposed(const c10::SymInt& columns) const;
   // The same rows, with a column of its own for each entry, in the caller's order. Its products
   // take features by entry.

@@ -69,6 +69,8 @@ void run_on(c10::Device device, const SpmmView& view) { dispatch(device, view); 
 void run_on(c10::Device device, const DropoutFactorsView& view) { dispatch(device, view); }
 void run_on(c10::Device device, const AttentionView& view) { dispatch(device, view); }
 void run_on(c10::Device device, const AttentionGradView& view) { dispatch(device, view); }
+void run_on(c10::Device device, const AggregateView& view) { dispatch(device, view); }
+void run_on(c10::Device device, const AggregateGradView& view) { dispatch(device, view); }
 void run_on(c10::Device device, const PlanView& view) { run_on_cuda(device, view); }
 void run_on(c10::Device device, const StripPlanView& view) { run_on_cuda(device, view); }
 void run_on(c10::Device device, const WithStrips<AttentionView>& call) {

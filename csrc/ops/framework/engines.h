@@ -14,6 +14,10 @@
 
 namespace gradops {
 
+// In core/pattern/messages.h.
+struct AggregateView;
+struct AggregateGradView;
+
 void run_on(c10::Device device, const SliceView& view);
 void run_on(c10::Device device, const SegmentView& view);
 void run_on(c10::Device device, const MatrixVectorView& view);
@@ -25,6 +29,8 @@ void run_on(c10::Device device, const SpmmView& view);
 void run_on(c10::Device device, const DropoutFactorsView& view);
 void run_on(c10::Device device, const AttentionView& view);
 void run_on(c10::Device device, const AttentionGradView& view);
+void run_on(c10::Device device, const AggregateView& view);
+void run_on(c10::Device device, const AggregateGradView& view);
 // For CUDA alone.
 void run_on(c10::Device device, const PlanView& view);
 void run_on(c10::Device device, const LineCheckView& view);

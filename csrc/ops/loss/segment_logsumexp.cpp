@@ -110,15 +110,6 @@ const Derivative kGroupedGradDerivative = LogSumExpDerivatives<Groups>::of_gradi
     "GradopsSegmentLogsumexpGradBackward", positions(0, 1));
 // NOLINTEND(bugprone-throwing-static-initialization)
 
-// The shape of the result depends on it, so this waits for the device. A trace needs the number
-// that was read to be that size itself.
-c10::SymInt count_groups(const Checks& check, const Tensor& index) {
-  if (TORCH_GUARD_OR_FALSE(index.sym_numel().sym_eq(0))) return 0;
-  c10::SymInt groups = index.max().to(at::kLong).clamp_min(0).add(1).item().toSymInt();
-  TORCH_SYM_CHECK(groups.sym_gt(0), check.op, ": index is too large");
-  return groups;
-}
-
 Tensor segment_logsumexp(const Tensor& src, const OptionalTensor& index, const OptionalTensor& ptr,
                          std::optional<c10::SymInt> num_nodes, int64_t dim) {
   const Checks check("segment_logsumexp");

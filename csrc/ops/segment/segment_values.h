@@ -29,6 +29,15 @@ inline void check_index(const Checks& check, const std::optional<Tensor>& index,
                     ": num_nodes must not be negative, but is ", *num_nodes);
 }
 
+// The shape of the result depends on it, so this waits for the device. A trace needs the number
+// that was read to be that size itself.
+inline c10::SymInt count_groups(const Checks& check, const Tensor& index) {
+  if (TORCH_GUARD_OR_FALSE(index.sym_numel().sym_eq(0))) return 0;
+  c10::SymInt groups = index.max().to(at::kLong).clamp_min(0).add(1).item().toSymInt();
+  TORCH_SYM_CHECK(groups.sym_gt(0), check.op, ": index is too large");
+  return groups;
+}
+
 // For a call that no engine will see.
 inline void require_no_entries(const Tensor& offsets) {
   require_indices(offsets.eq(0).all(), "offsets", "must all be 0 where there are no entries");

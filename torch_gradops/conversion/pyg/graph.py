@@ -29,7 +29,7 @@ def edge_count(edges: Edges) -> int:
     return int(edges._nnz()) if is_adjacency(edges) else edges.shape[1]
 
 
-def _targets_and_sources(adjacency: Tensor) -> Tensor:
+def targets_and_sources(adjacency: Tensor) -> Tensor:
     if adjacency.is_sparse:
         return adjacency.indices()
     return torch._convert_indices_from_csr_to_coo(adjacency.crow_indices(), adjacency.col_indices())
@@ -39,9 +39,18 @@ class Graph:
     """With self-loops, the pattern has a spare last row and column, which hold the given loops.
 
     Its entries are then the given edges, followed by the `loops` added ones.
+    The pattern is kept for as long as `owner` lives, which by default is `edges`.
     """
 
-    def __init__(self, edges: Edges, sources: int, targets: int, flip: bool, loops: bool) -> None:
+    def __init__(
+        self,
+        edges: Edges,
+        sources: int,
+        targets: int,
+        flip: bool,
+        loops: bool,
+        owner: Tensor | None = None,
+    ) -> None:
         self.given, self.sources, self.targets = edges, sources, targets
         self.has_spare = loops
         self.loops = min(sources, targets) if loops else 0
@@ -51,25 +60,27 @@ class Graph:
             self._pattern = edges
             return
         if is_adjacency(edges):
-            self.index, self.flip = _targets_and_sources(edges), True
+            self.index, self.flip = targets_and_sources(edges), True
         else:
             self.index = edges.as_tensor() if isinstance(edges, EdgeIndex) else edges
             self.flip = flip
         if not torch.compiler.is_compiling():
-            self._memo = Memo(edges, self.index, (sources, targets, self.flip, loops))
+            owner = edges if owner is None else owner
+            derived = None if owner is edges else self.index.shape
+            self._memo = Memo(owner, self.index, (sources, targets, self.flip, loops, derived))
 
     @property
     def pattern(self) -> Pattern:
         """The first use may wait for the GPU, so it should come after the linear maps."""
         if self._pattern is None:
-            self._pattern = self.shared("pattern", self._build)
+            self._pattern = self.shared("pattern", self.build)
         return self._pattern
 
     def shared(self, name: Hashable, build: Callable[[], Derived]) -> Derived:
         """The result of `build`, which other layers on the same graph get too."""
         return build() if self._memo is None else self._memo.get(name, build)
 
-    def _build(self) -> Pattern:
+    def build(self) -> Pattern:
         index, sources, targets = self.index, self.sources, self.targets
         check = index.is_cpu and not torch.compiler.is_compiling()
         try:

@@ -1,6 +1,6 @@
 """Which arguments of a layer's call the fused path takes."""
 
-from typing import TypeAlias
+from typing import TypeAlias, TypeGuard
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from torch_gradops.conversion.pyg.linear import ORDINARY
 
 Nodes: TypeAlias = Tensor | tuple[Tensor, Tensor | None]
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 def sides_of(x: Nodes) -> tuple[Tensor, Tensor | None]:
@@ -40,12 +40,19 @@ def dropout_of(layer: MessagePassing) -> float:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _has_kernels(device: torch.device) -> bool:
+def has_kernels(device: torch.device) -> bool:
     return stands_in_on(device)
 
 
+def is_floating(x: object) -> TypeGuard[Tensor]:
+    """Whether it is an ordinary strided tensor of a dtype that the kernels take."""
+    if not (isinstance(x, Tensor) and type(x) in ORDINARY):
+        return False
+    return x.dtype in FLOATS and x.layout is torch.strided and not x.is_nested
+
+
 def _is_matrix(x: Tensor) -> bool:
-    return type(x) in ORDINARY and not x.is_nested and x.dim() == 2 and x.dtype in _FLOATS
+    return type(x) in ORDINARY and not x.is_nested and x.dim() == 2 and x.dtype in FLOATS
 
 
 def has_row_for_each_edge(layer: MessagePassing, features: Tensor, edges: Edges, dims: int) -> bool:
@@ -70,20 +77,29 @@ def _is_batched(edges: Tensor) -> bool:
     return is_transformed and torch.func.debug_unwrap(edges).dim() > edges.dim()
 
 
-def _fits(edges: Tensor, sources: int, targets: int, flip: bool) -> bool:
-    """Whether `edges` has a form that `Graph` takes, and states no other size."""
+def _has_known_form(edges: Tensor, flip: bool) -> bool:
     if type(edges) not in ORDINARY and type(edges) is not EdgeIndex:
         return False
     if is_adjacency(edges):
         ordered = edges.is_coalesced() if edges.is_sparse else edges.layout is torch.sparse_csr
-        shape = edges.shape[: edges.dim() - edges.dense_dim()]
-        return ordered and not flip and shape == (targets, sources)
-    if edges.dim() != 2 or edges.shape[0] != 2 or edges.dtype not in (torch.int64, torch.int32):
-        return False
+        return ordered and not flip and edges.dim() - edges.dense_dim() == 2
+    return edges.dim() == 2 and edges.shape[0] == 2 and edges.dtype in (torch.int64, torch.int32)
+
+
+def refusal_of_edges(edges: Tensor, flip: bool) -> str | None:
+    """Why `Graph` does not take them, if it doesn't."""
+    if not _has_known_form(edges, flip):
+        return "edge_index has a form that the kernels don't take"
+    if _is_batched(edges):
+        return "each member of a vmap has an edge_index of its own"
+    return None if has_kernels(edges.device) else f"this build has no kernels for {edges.device}"
+
+
+def _states_another_size(edges: Tensor, sources: int, targets: int, flip: bool) -> bool:
     if isinstance(edges, EdgeIndex):
         first, second = (targets, sources) if flip else (sources, targets)
-        return edges.num_rows in (None, first) and edges.num_cols in (None, second)
-    return True
+        return edges.num_rows not in (None, first) or edges.num_cols not in (None, second)
+    return is_adjacency(edges) and edges.shape[:2] != (targets, sources)
 
 
 def graph_of(
@@ -97,7 +113,7 @@ def graph_of(
     """The graph for the fused path, or why PyG's code must run, if only to say what is wrong."""
     if not (_is_matrix(source) and (target is source or target is None or _is_matrix(target))):
         return "x is not an ordinary floating-point matrix"
-    if not _has_kernels(source.device):
+    if not has_kernels(source.device):
         return f"this build has no kernels for {source.device}"
     sources = source.shape[0]
     if target is not None:
@@ -116,12 +132,12 @@ def graph_of(
                 f"{targets} targets and {sources} sources"
             )
         loops = False
-    elif not _fits(edges, sources, targets, flip):
-        return "edge_index has a form or states a size that the kernels don't take"
+    elif refusal := refusal_of_edges(edges, flip):
+        return refusal
+    elif _states_another_size(edges, sources, targets, flip):
+        return "edge_index states another size than x has"
     elif target is None and isinstance(edges, EdgeIndex) and edges.num_cols is None:
         return "PyG disregards size beside this EdgeIndex"
-    elif _is_batched(edges):
-        return "each member of a vmap has an edge_index of its own"
     if edges.device != source.device:
         raise RuntimeError(
             f"{type(layer).__name__}: edge_index is on {edges.device}, but x on {source.device}"

@@ -109,6 +109,28 @@ def _replaced_function(layer: MessagePassing, kind: type[MessagePassing]) -> str
     return replaced
 
 
+def has_passing_hooks(layer: MessagePassing) -> bool:
+    return bool(
+        layer._propagate_forward_pre_hooks
+        or layer._propagate_forward_hooks
+        or layer._message_forward_pre_hooks
+        or layer._message_forward_hooks
+        or layer._aggregate_forward_pre_hooks
+        or layer._aggregate_forward_hooks
+        or layer._message_and_aggregate_forward_pre_hooks
+        or layer._message_and_aggregate_forward_hooks
+        or layer._edge_update_forward_pre_hooks
+        or layer._edge_update_forward_hooks
+    )
+
+
+def _recorder() -> str | None:
+    is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    if is_traced or (is_exporting() and torch.onnx.is_in_onnx_export()):
+        return "torch.jit.trace or an ONNX export is recording it"
+    return None
+
+
 def _obstacle(layer: MessagePassing, kind: type[MessagePassing]) -> str | None:
     aggregation = layer._modules.get("aggr_module")
     if type(aggregation) is not SumAggregation:
@@ -121,24 +143,11 @@ def _obstacle(layer: MessagePassing, kind: type[MessagePassing]) -> str | None:
         return "it has decomposed_layers"
     if layer.node_dim != 0 or layer.fuse:
         return "it has a node_dim or a message_and_aggregate of its own"
-    if (
-        layer._propagate_forward_pre_hooks
-        or layer._propagate_forward_hooks
-        or layer._message_forward_pre_hooks
-        or layer._message_forward_hooks
-        or layer._aggregate_forward_pre_hooks
-        or layer._aggregate_forward_hooks
-        or layer._edge_update_forward_pre_hooks
-        or layer._edge_update_forward_hooks
-        or has_hooks(aggregation)
-    ):
+    if has_passing_hooks(layer) or has_hooks(aggregation):
         return "it has a hook on message passing"
     if replaced := _replaced_function(layer, kind):
         return f"{replaced} has been replaced"
-    is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-    if is_traced or (is_exporting() and torch.onnx.is_in_onnx_export()):
-        return "torch.jit.trace or an ONNX export is recording it"
-    return None
+    return _recorder()
 
 
 def _doubt() -> str | None:
@@ -152,9 +161,15 @@ def _doubt() -> str | None:
     if torch._C._len_torch_function_stack() > 0:
         for mode in torch.overrides._get_current_function_mode_stack():
             is_exports_own = is_exporting() and type(mode).__module__.startswith("torch.")
-            if not (isinstance(mode, DeviceContext) or is_exports_own):
+            is_ours = type(mode).__module__.startswith("torch_gradops.")
+            if not (isinstance(mode, DeviceContext) or is_exports_own or is_ours):
                 return f"the mode {type(mode).__name__} may replace any function"
     return None
+
+
+def reason_for_stock() -> str | None:
+    """What around a call keeps every layer on PyG's own code."""
+    return _doubt() or _recorder()
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -1,6 +1,5 @@
 """What a converted layer carries, and how the three classes come to look for it."""
 
-import functools
 from collections.abc import Callable
 from types import FunctionType
 
@@ -9,11 +8,10 @@ from torch import Tensor
 from torch_geometric.nn import GATConv, GATv2Conv, MessagePassing, TransformerConv
 
 from torch_gradops._pattern import Pattern
-from torch_gradops._recording import has_saved_tensor_hooks
-from torch_gradops.conversion.adapter import Outcome
+from torch_gradops.conversion.marks import Mark, note, passing_for, recalled
 from torch_gradops.conversion.pyg import gat, transformer
 from torch_gradops.conversion.pyg.graph import Edges, Result, is_adjacency
-from torch_gradops.conversion.pyg.obstacles import Surroundings, is_defined_in, surroundings_of
+from torch_gradops.conversion.pyg.obstacles import is_defined_in, surroundings_of
 from torch_gradops.conversion.pyg.packed import outcome_of
 from torch_gradops.conversion.pyg.versions import TOO_OLD, unknown_name
 
@@ -25,55 +23,13 @@ FUSED_FORWARDS: dict[type[MessagePassing], Callable[..., Result | str]] = {
 }
 
 
-class Converted:
-    """A layer's `_gradops`. Pickles name this class, and hold nothing of it."""
-
-    outcome: Outcome | None = None
-    # Of the last call in a checkpoint.
-    surroundings: Surroundings | None = None
+class Converted(Mark):
+    """A layer's `_gradops`."""
 
     def __init__(self) -> None:
+        super().__init__()
         for kind in FUSED_FORWARDS:
             wrap_forward(kind)
-
-    def __reduce__(self) -> tuple[type["Converted"], tuple[()]]:
-        return Converted, ()
-
-
-def _may_be_recomputed() -> bool:
-    if torch.is_grad_enabled():
-        return has_saved_tensor_hooks()
-    # A reentrant checkpoint runs in the `forward` of a Function, which turns both modes off.
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-
-
-def _surroundings(layer: MessagePassing, kind: type[MessagePassing]) -> Surroundings:
-    """A checkpoint's recomputation takes the route of its forward pass, under whatever modes."""
-    if torch.compiler.is_compiling():
-        return surroundings_of(layer, kind)
-    state: Converted = layer._gradops
-    if torch._C._current_graph_task_id() >= 0 and state.surroundings is not None:
-        return state.surroundings
-    found = surroundings_of(layer, kind)
-    if _may_be_recomputed():
-        state.surroundings = found
-    return found
-
-
-def _note(state: Converted, status: str, reason: str) -> None:
-    if not torch.compiler.is_dynamo_compiling():
-        state.outcome = Outcome(status, reason)  # type: ignore[arg-type]
-        return
-    # An assignment would be a side effect, which a compiled checkpoint refuses.
-    from torch._dynamo.comptime import comptime
-
-    comptime(_note_while_compiling)
-
-
-def _note_while_compiling(frame: "torch._dynamo.comptime.ComptimeContext") -> None:
-    state = frame.get_local("state")._i_will_not_complain_if_bc_breaks_VariableTracker()
-    texts = [frame.get_local(name).as_python_constant() for name in ("status", "reason")]
-    state.realize().value.outcome = Outcome(*texts)  # type: ignore[attr-defined]
 
 
 def _widened(edges: Edges) -> Edges:
@@ -88,16 +44,16 @@ def _stand_in(kind: type[MessagePassing], stock: FunctionType) -> Callable[..., 
     def converted(
         layer: MessagePassing, x: Tensor, edge_index: Edges, *rest: object, **options: object
     ) -> Result:
-        around = _surroundings(layer, kind)
+        around = recalled(layer._gradops, surroundings_of, layer, kind)
         is_pattern = isinstance(edge_index, Pattern)
         # PyG's code takes no Pattern, so what only might alter it is no obstacle to one.
         result: Result | str | None = around.obstacle or (None if is_pattern else around.doubt)
         if result is None:
             result = fused(layer, around, x, edge_index, *rest, **options)
         if not isinstance(result, str):
-            _note(layer._gradops, *outcome_of(layer, result))
+            note(layer._gradops, *outcome_of(layer, result))
             return result
-        _note(layer._gradops, "stock", result)
+        note(layer._gradops, "stock", result)
         if is_pattern:
             raise ValueError(
                 f"{type(layer).__name__}: {result}, so PyG's own code must run, which takes no "
@@ -110,9 +66,7 @@ def _stand_in(kind: type[MessagePassing], stock: FunctionType) -> Callable[..., 
             return stock(self, *arguments, **options)
         return converted(self, *arguments, **options)  # type: ignore[arg-type]
 
-    # TorchScript compiles PyG's source, and looks its names up in the globals of this function.
-    twin = FunctionType(forward.__code__, stock.__globals__, closure=forward.__closure__)
-    return functools.wraps(stock)(twin)
+    return passing_for(stock, forward)  # type: ignore[arg-type]
 
 
 _wrappers: dict[type[MessagePassing], Callable[..., Result]] = {}
@@ -132,11 +86,7 @@ def refusal_of(kind: type[MessagePassing]) -> str | None:
 
 
 def wrap_forward(kind: type[MessagePassing]) -> None:
-    """Makes PyG's `forward` look for `_gradops`.
-
-    A wrapper on the class leaves a layer's type alone, is reached by `super().forward`, and is
-    right for copies and replicas. A layer that is not converted passes straight through it.
-    """
+    """Makes PyG's `forward` look for `_gradops`."""
     if kind not in _wrappers and refusal_of(kind) is None:
         kind._gradops = None
         kind.forward = _wrappers[kind] = _stand_in(kind, kind.forward)

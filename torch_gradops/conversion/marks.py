@@ -1,0 +1,78 @@
+"""What a converted module carries, and how the methods of its class come to look for that."""
+
+import functools
+from collections.abc import Callable
+from types import FunctionType
+from typing import TypeVar, cast
+
+import torch
+
+from torch_gradops._recording import has_saved_tensor_hooks
+from torch_gradops.conversion.adapter import Outcome
+
+Found = TypeVar("Found")
+
+
+class Mark:
+    """Pickles name a subclass of this, and hold nothing of it."""
+
+    outcome: Outcome | None = None
+
+    def __init__(self) -> None:
+        # What `recalled` found in the last call that a checkpoint may repeat.
+        self.remembered: dict[object, object] = {}
+
+    def __reduce__(self) -> tuple[type["Mark"], tuple[()]]:
+        return type(self), ()
+
+
+def _may_be_recomputed() -> bool:
+    if torch.is_grad_enabled():
+        return has_saved_tensor_hooks()
+    # A reentrant checkpoint runs in the `forward` of a Function, which turns both modes off.
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def recalled(mark: Mark, find: Callable[..., Found], *arguments: object) -> Found:
+    """`find(*arguments)`, but in a checkpoint's recomputation what that gave in the forward pass.
+
+    Routes save different tensors, so both must take the same one, whatever has changed in between.
+    """
+    if torch.compiler.is_compiling():
+        return find(*arguments)
+    if torch._C._current_graph_task_id() >= 0 and find in mark.remembered:
+        return cast(Found, mark.remembered[find])
+    found = find(*arguments)
+    if _may_be_recomputed():
+        mark.remembered[find] = found
+    return found
+
+
+def note(mark: Mark, status: str, reason: str) -> None:
+    if not torch.compiler.is_dynamo_compiling():
+        mark.outcome = Outcome(status, reason)  # type: ignore[arg-type]
+        return
+    # An assignment would be a side effect, which a compiled checkpoint refuses.
+    from torch._dynamo.comptime import comptime
+
+    comptime(_note_while_compiling)
+
+
+def _note_while_compiling(frame: "torch._dynamo.comptime.ComptimeContext") -> None:
+    mark = frame.get_local("mark")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    texts = [frame.get_local(name).as_python_constant() for name in ("status", "reason")]
+    mark.realize().value.outcome = Outcome(*texts)  # type: ignore[attr-defined]
+
+
+def passing_for(stock: FunctionType, wrapper: Callable[..., Found]) -> Callable[..., Found]:
+    """`wrapper`, which must use no global name, made fit to stand on a class in place of `stock`.
+
+    A wrapper on the class leaves a module's type alone, is reached through `super()`, and is right
+    for copies and replicas. A module that is not converted passes straight through it.
+    """
+    # Dynamo keeps its cache, and its limit on recompiling, for each code object. TorchScript
+    # compiles the stock source, and looks its names up in the globals of the wrapper.
+    code = wrapper.__code__.replace(co_name=stock.__qualname__.replace(".", "_"))
+    return functools.wraps(stock)(
+        FunctionType(code, stock.__globals__, closure=wrapper.__closure__)
+    )

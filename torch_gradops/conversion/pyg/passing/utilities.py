@@ -1,0 +1,205 @@
+"""What PyG's utilities do while a converted layer calls them. Anyone else gets PyG's own code."""
+
+import contextlib
+from collections.abc import Callable
+from types import FunctionType
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch_geometric import Index
+
+from torch_gradops._detours import add_route
+from torch_gradops._library import ops
+from torch_gradops._messages import MAX, MEAN, MIN, SUM
+from torch_gradops._pattern import Pattern
+from torch_gradops._recording import is_recorded
+from torch_gradops._softmax import as_pygs
+from torch_gradops._sparse import values
+from torch_gradops.conversion.pyg.cache import Memo
+from torch_gradops.conversion.pyg.graph import Graph, is_adjacency
+from torch_gradops.conversion.pyg.inputs import has_kernels, is_floating, refusal_of_edges
+from torch_gradops.conversion.pyg.passing.calls import Call, current_call, run_with
+from torch_gradops.conversion.pyg.passing.lazy import Form, LazyMessage, spread
+from torch_gradops.conversion.pyg.passing.reducing import Reducer, fuse, reduce_entries
+
+Stock = Callable[..., Tensor]
+
+_grouped_softmax: Callable[..., Tensor] = ops._grouped_softmax.default
+_REDUCTIONS = {"sum": SUM, "add": SUM, "mean": MEAN, "max": MAX, "amax": MAX}
+_REDUCTIONS |= {"min": MIN, "amin": MIN}
+_NOTHING = contextlib.nullcontext()
+
+
+def _acting_call() -> Call | None:
+    call = current_call()
+    return None if call is None or call.reason_for_stock else call
+
+
+def adds_in_any_order(tensor: Tensor) -> bool:
+    """PyTorch's sums by an index repeat to the bit on the CPU, so a sort would gain nothing."""
+    return tensor.is_cuda
+
+
+def group_by(index: Tensor, pattern: Pattern, call: Call | None) -> None:
+    """Tells the utilities that `index` holds the rows of the pattern's entries."""
+    if call is not None:
+        call.targets = index, pattern
+    else:
+        index._gradops_pattern = pattern  # type: ignore[attr-defined]
+
+
+def _groups(src: object, index: object, dim: object, count: object) -> Pattern | None:
+    """A pattern with `count` rows, which are the groups of `src` along `dim`."""
+    call, known = _acting_call(), None
+    if torch.compiler.is_compiling():
+        known = getattr(index, "_gradops_pattern", None)
+    elif call is not None and call.targets is not None and call.targets[0] is index:
+        known = call.targets[1]
+    if (call is None and known is None) or not (is_floating(src) and isinstance(index, Tensor)):
+        return None
+    if type(dim) is not int or not -src.dim() <= dim < src.dim() or src.device != index.device:
+        return None
+    if index.dim() != 1 or index.shape[0] != src.shape[dim]:
+        return None
+    if known is None or not isinstance(count, (int, torch.SymInt)) or known.shape[0] != count:
+        known = None if call is None else _sorted(index, count)
+    if call is not None and known is not None:
+        call.rerouted += 1
+    return known
+
+
+def _sorted(index: Tensor, count: object) -> Pattern | None:
+    index = index.as_tensor() if isinstance(index, Index) else index
+    if not adds_in_any_order(index) or not has_kernels(index.device) or index.numel() == 0:
+        return None
+    if refusal_of_edges(index.expand(2, -1), False):
+        return None
+    count = int(index.max()) + 1 if count is None else count
+    if type(count) is not int or count <= 0:
+        return None
+    return Pattern.from_coo(index, index, (count, count), check=False)
+
+
+def _scatter(
+    stock: Stock, src: Tensor, index: Tensor, dim: int, dim_size: int | None, reduce: str
+) -> Tensor:
+    groups = _groups(src, index, dim, dim_size) if reduce in _REDUCTIONS else None
+    if groups is None:
+        return stock(src, index, dim, dim_size, reduce)
+    return reduce_entries(groups, src, dim % src.dim(), Reducer(_REDUCTIONS[reduce]))
+
+
+def _softmax(
+    stock: Stock,
+    src: Tensor,
+    index: Tensor | None,
+    ptr: Tensor | None,
+    num_nodes: int | None,
+    dim: int,
+) -> Tensor:
+    groups = _groups(src, index, dim, num_nodes)
+    if groups is None:
+        return stock(src, index, ptr, num_nodes, dim)
+    offsets, _, order = groups._tensors[:3]
+    # By `ptr`, PyG gives zeros for a group of `-inf`.
+    options = dim % src.dim(), False, ptr is not None
+    return as_pygs(
+        _grouped_softmax(src, offsets, None, order if len(order) else None, *options), src
+    )
+
+
+def _spmm(stock: Stock, src: Tensor, other: Tensor, reduce: str) -> Tensor:
+    """A maximum stays with PyG, whose gradient goes to the first of its ties here."""
+    call = _acting_call()
+    if call is None or reduce not in ("sum", "add", "mean") or not is_adjacency(src):
+        return stock(src, other, reduce)
+    is_usual = is_floating(other) and other.dim() == src.dim() == 2 and not src.dense_dim()
+    if not is_usual or refusal_of_edges(src, False) or torch.is_autocast_enabled(other.device.type):
+        return stock(src, other, reduce)
+    if (src.dtype, src.device, src.shape[1]) != (other.dtype, other.device, other.shape[0]):
+        return stock(src, other, reduce)
+    pattern = call.pattern_of(src, src.shape[1], src.shape[0], False)
+    call.rerouted += 1
+    form = Form(other.dtype, weights=values(src).unsqueeze(1))
+    return fuse(LazyMessage(pattern, other, 0, True, form), Reducer(_REDUCTIONS[reduce]))
+
+
+def _gcn_norm(
+    stock: Callable[..., tuple[Tensor, Tensor]],
+    edge_index: Tensor,
+    edge_weight: Tensor | None,
+    num_nodes: int | None,
+    improved: bool,
+    add_self_loops: bool,
+    flow: str,
+    dtype: torch.dtype | None,
+) -> tuple[Tensor, Tensor]:
+    """Without weights, the result follows from the graph alone, and is kept with it."""
+    options, call = (num_nodes, improved, add_self_loops, flow, dtype), _acting_call()
+    if call is None or edge_weight is not None or type(num_nodes) is not int or is_recorded():
+        return stock(edge_index, edge_weight, *options)
+    is_plain = type(edge_index) is Tensor and not is_adjacency(edge_index)
+    if not is_plain or refusal_of_edges(edge_index, False):
+        return stock(edge_index, edge_weight, *options)
+
+    def normalise() -> tuple[Tensor, ...]:
+        # Outside the call, because sums of ones need no fixed order.
+        index, weights = run_with(None, lambda: stock(edge_index, None, *options))
+        return (weights,) if index is edge_index else (weights, index)
+
+    memo = Memo(edge_index, edge_index, ("gcn_norm", options, torch.get_default_dtype()))
+    weights, *derived = memo.get("result", normalise)
+    # The layer gets copies, which it may keep or change.
+    index = derived[0].clone() if derived else edge_index
+    if call.is_pygs:
+        flip = flow != "source_to_target"
+        with contextlib.suppress(IndexError):
+            pattern = memo.get("pattern", Graph(index, num_nodes, num_nodes, flip, False).build)
+            call.remember(index, flip, pattern)
+    return index, weights.clone()
+
+
+def add_routes() -> None:
+    add_route("torch_geometric.utils", "scatter", _scatter)
+    add_route("torch_geometric.utils", "softmax", _softmax)
+    add_route("torch_geometric.utils", "spmm", _spmm)
+    add_route("torch_geometric.nn.conv.gcn_conv", "gcn_norm", _gcn_norm)
+
+
+class SelectingInOrder(TorchFunctionMode):
+    """Gives `index_select` a gradient without an atomic sum."""
+
+    def __torch_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        arguments: tuple[object, ...] = (),
+        options: dict[str, object] | None = None,
+    ) -> object:
+        if function in (torch.index_select, Tensor.index_select) and len(arguments) == 3:
+            x, dim, index = arguments
+            is_usual = is_floating(x) and isinstance(index, Tensor) and type(dim) is int
+            if is_usual and x.requires_grad and not options and _acting_call() is not None:  # type: ignore[attr-defined]
+                if (result := _selected(x, dim, index)) is not None:  # type: ignore[arg-type]
+                    return result
+        return function(*arguments, **(options or {}))
+
+
+def _selected(x: Tensor, dim: int, index: Tensor) -> Tensor | None:
+    if index.dim() != 1 or index.device != x.device or not -x.dim() <= dim < x.dim():
+        return None
+    lines = _sorted(index, x.shape[dim])
+    return None if lines is None else spread(lines, x, dim % x.dim())
+
+
+def selecting_in_order(
+    function: object, edges: object
+) -> contextlib.AbstractContextManager[object]:
+    """For a call of `function` on that graph. None stands for any function."""
+    if torch.compiler.is_compiling() or not isinstance(edges, Tensor):
+        return _NOTHING
+    selects = function is None or (
+        isinstance(function, FunctionType) and "index_select" in function.__code__.co_names
+    )
+    return SelectingInOrder() if selects and adds_in_any_order(edges) else _NOTHING
