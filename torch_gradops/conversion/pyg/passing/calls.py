@@ -87,8 +87,8 @@ def current_call() -> Call | None:
     return call if is_current else None
 
 
-def run_with(call: Call | None, function: Callable[[], Result]) -> Result:
-    outer, _running.call = _running.call, call
+def run_outside(function: Callable[[], Result]) -> Result:
+    outer, _running.call = _running.call, None
     try:
         return function()
     finally:
@@ -115,7 +115,11 @@ def run_as_call(
     outer, call = _running.call, Call(layer, (*arguments, *options.values()), is_pygs)
     if outer is not None and outer.layer is layer:
         call.outcomes = outer.outcomes
-    result = run_with(call, lambda: method(layer, *arguments, **options))
+    _running.call = call
+    try:
+        result = method(layer, *arguments, **options)
+    finally:
+        _running.call = outer
     mark = layer._gradops_passing
     if mark is not None:
         # A compiled part of this call has left an outcome of its own.

@@ -52,6 +52,12 @@ class _Inspection(NamedTuple):
     has_fusable_aggregation: bool
 
 
+def _has_own_method(layer: MessagePassing) -> bool:
+    if torch.compiler.is_compiling():
+        return any([name in layer.__dict__ for name in _METHODS])
+    return not layer.__dict__.keys().isdisjoint(_METHODS)
+
+
 def _obstacle(layer: MessagePassing) -> str | None:
     if layer._explain:
         return "it has an explainer's mask"
@@ -61,7 +67,7 @@ def _obstacle(layer: MessagePassing) -> str | None:
         return "it has a hook on message passing"
     kind = type(layer)
     helpers = kind._check_input, kind._collect, kind._lift, kind._set_size, kind._index_select
-    if any([name in layer.__dict__ for name in _METHODS]) or not are_pygs(*helpers):
+    if _has_own_method(layer) or not are_pygs(*helpers):
         return "a step of its message passing has been replaced"
     return None
 

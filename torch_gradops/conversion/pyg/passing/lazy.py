@@ -23,14 +23,16 @@ def as_matrices(x: Tensor, dim: int) -> Tensor:
     return x.unsqueeze(-1) if x.dim() == dim + 1 else x.flatten(dim + 1)
 
 
-def with_trailing(matrices: Tensor, trailing: torch.Size) -> Tensor:
-    """Undoes `as_matrices`."""
-    return matrices if len(trailing) == 1 else matrices.view(*matrices.shape[:-1], *trailing)
+def with_dims_of(matrices: Tensor, x: Tensor, dim: int) -> Tensor:
+    """Undoes `as_matrices(x, dim)`."""
+    if x.dim() == dim + 2:
+        return matrices
+    return matrices.view(*matrices.shape[:-1], *x.shape[dim + 1 :])
 
 
 def spread(lines: Pattern, x: Tensor, dim: int) -> Tensor:
     """`x.index_select(dim, rows)`, for the rows of the pattern's entries."""
-    return with_trailing(_spread(as_matrices(x, dim), lines._tensors), x.shape[dim + 1 :])
+    return with_dims_of(_spread(as_matrices(x, dim), lines._tensors), x, dim)
 
 
 class Form(NamedTuple):
@@ -81,7 +83,10 @@ class LazyMessage:
         return self.x.dim()
 
     def size(self, dim: int | None = None) -> torch.Size | int:
-        return self.shape if dim is None else self.shape[dim]
+        if dim is None:
+            return self.shape
+        size = self.x.size(dim)
+        return self.pattern.nnz if dim % self.x.dim() == self.node_dim else size
 
     def _with(self, form: Form) -> "LazyMessage":
         return LazyMessage(self.pattern, self.x, self.node_dim, True, form)
@@ -93,17 +98,19 @@ class LazyMessage:
         is_usual = operand.layout is torch.strided and not operand.is_nested
         if not is_usual or operand.is_complex() or operand.device != self.x.device:
             return None
-        shape, missing = self.shape, self.x.dim() - operand.dim()
-        if not 0 <= missing <= self.node_dim:
+        sizes, node_dim = self.x.shape, self.node_dim
+        missing = len(sizes) - operand.dim()
+        if not 0 <= missing <= node_dim:
             return None
         operand = operand[(None,) * missing] if missing else operand
         for dim, size in enumerate(operand.shape):
-            if size != shape[dim] and (dim == self.node_dim or size != 1):
+            if size != self.pattern.nnz if dim == node_dim else size != sizes[dim] and size != 1:
                 return None
         return operand if self._promoted(operand) in FLOATS else None
 
     def _promoted(self, operand: Tensor) -> torch.dtype:
-        return torch.promote_types(self.form.dtype, operand.dtype)
+        own, other = self.form.dtype, operand.dtype
+        return own if own is other else torch.promote_types(own, other)
 
     def __add__(self, other: object) -> object:
         _, edge, relu, shift, weights = self.form
@@ -111,8 +118,8 @@ class LazyMessage:
             if type(other) is float or type(other) is int:
                 return self._with(Form(self.dtype, edge, relu, float(other)))
             found = self._by_entry(other) if edge is None and not relu else None
-            dim = self.node_dim
-            if found is not None and found.shape[dim:] == self.shape[dim:]:
+            after = self.node_dim + 1
+            if found is not None and found.shape[after:] == self.x.shape[after:]:
                 return self._with(Form(self._promoted(found), found))
         return operator.add(self.compute(), computed(other))
 

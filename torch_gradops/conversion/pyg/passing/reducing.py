@@ -13,19 +13,11 @@ from torch_gradops._messages import CONSTANT_SOFTMAX, MAX, MEAN, MIN, SOFTMAX, S
 from torch_gradops._pattern import Pattern
 from torch_gradops.conversion.pyg.inputs import is_floating
 from torch_gradops.conversion.pyg.linear import has_hooks
-from torch_gradops.conversion.pyg.passing.lazy import LazyMessage, as_matrices, with_trailing
+from torch_gradops.conversion.pyg.passing.lazy import LazyMessage, as_matrices, with_dims_of
 from torch_gradops.conversion.pyg.passing.signatures import are_pygs
 
 _aggregate: Callable[..., tuple[Tensor, Tensor, Tensor]] = ops._aggregate.default
 _spmm: Callable[..., Tensor] = ops._spmm.default
-
-_REDUCTIONS = {
-    aggr.SumAggregation: SUM,
-    aggr.MeanAggregation: MEAN,
-    aggr.MaxAggregation: MAX,
-    aggr.MinAggregation: MIN,
-    aggr.SoftmaxAggregation: SOFTMAX,
-}
 
 
 class Reducer(NamedTuple):
@@ -57,6 +49,15 @@ class Reducer(NamedTuple):
         return self.t.expand(*matrices.shape[:-2], -1)
 
 
+_REDUCERS = {
+    aggr.SumAggregation: Reducer(SUM),
+    aggr.MeanAggregation: Reducer(MEAN),
+    aggr.MaxAggregation: Reducer(MAX),
+    aggr.MinAggregation: Reducer(MIN),
+    aggr.SoftmaxAggregation: Reducer(SOFTMAX),
+}
+
+
 def _runs_pygs_code(module: aggr.Aggregation) -> bool:
     kind, own = type(module), module.__dict__
     if has_hooks(module) or "forward" in own or "reduce" in own or "combine" in own:
@@ -70,8 +71,8 @@ def is_fusable(module: aggr.Aggregation) -> bool:
         helper = module.fused_aggr
         if not _runs_pygs_code(module) or (helper is not None and not _runs_pygs_code(helper)):
             return False
-        return all([type(each) in _REDUCTIONS and is_fusable(each) for each in module.aggrs])
-    if type(module) not in _REDUCTIONS or not _runs_pygs_code(module):
+        return all([type(each) in _REDUCERS and is_fusable(each) for each in module.aggrs])
+    if type(module) not in _REDUCERS or not _runs_pygs_code(module):
         return False
     if type(module) is not aggr.SoftmaxAggregation or type(module.t) in (int, float):
         return True
@@ -82,7 +83,7 @@ def reducers_of(module: aggr.Aggregation) -> list[Reducer]:
     if type(module) is aggr.MultiAggregation:
         return [reducers_of(each)[0] for each in module.aggrs]
     if type(module) is not aggr.SoftmaxAggregation:
-        return [Reducer(_REDUCTIONS[type(module)])]
+        return [_REDUCERS[type(module)]]
     if isinstance(module.t, Tensor):
         return [Reducer(SOFTMAX, t=module.t)]
     is_constant = module.semi_grad and not module.learn
@@ -96,7 +97,7 @@ def reduce_entries(lines: Pattern, src: Tensor, dim: int, reducer: Reducer) -> T
         matrices = matrices.to(reducer.dtype_for(src.dtype, src.device))
     options = reducer.reduction, True, False, 0.0, reducer.constant_t
     out = _aggregate(matrices, None, None, reducer.t_for(matrices), lines._tensors, *options)[0]
-    return with_trailing(out, src.shape[dim + 1 :])
+    return with_dims_of(out, src, dim)
 
 
 def _has_weights_by_head(message: LazyMessage) -> bool:
@@ -144,4 +145,4 @@ def fuse(message: LazyMessage, reducer: Reducer) -> Tensor:
         arrays,
         *(reducer.reduction, False, relu, shift, reducer.constant_t),
     )[0]
-    return with_trailing(out, x.shape[dim + 1 :])
+    return with_dims_of(out, x, dim)

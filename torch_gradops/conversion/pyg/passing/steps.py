@@ -63,6 +63,8 @@ class Steps:
             out = layer.aggregate(computed(messages), **self._arguments(1))
         else:
             out = module.combine(outs) if type(module) is aggr.MultiAggregation else outs[0]
+        if not self.signature.steps[2]:
+            return layer.update(out)
         return layer.update(out, **{n: computed(v) for n, v in self._arguments(2).items()})
 
     def _reduce(self, messages: object, reducers: list[reducing.Reducer]) -> list[Tensor]:

@@ -19,7 +19,7 @@ from torch_gradops._sparse import values
 from torch_gradops.conversion.pyg.cache import Memo
 from torch_gradops.conversion.pyg.graph import Graph, is_adjacency
 from torch_gradops.conversion.pyg.inputs import has_kernels, is_floating, refusal_of_edges
-from torch_gradops.conversion.pyg.passing.calls import Call, current_call, run_with
+from torch_gradops.conversion.pyg.passing.calls import Call, current_call, run_outside
 from torch_gradops.conversion.pyg.passing.lazy import Form, LazyMessage, spread
 from torch_gradops.conversion.pyg.passing.reducing import Reducer, fuse, reduce_entries
 
@@ -145,7 +145,7 @@ def _gcn_norm(
 
     def normalise() -> tuple[Tensor, ...]:
         # Outside the call, because sums of ones need no fixed order.
-        index, weights = run_with(None, lambda: stock(edge_index, None, *options))
+        index, weights = run_outside(lambda: stock(edge_index, None, *options))
         return (weights,) if index is edge_index else (weights, index)
 
     memo = Memo(edge_index, edge_index, ("gcn_norm", options, torch.get_default_dtype()))
