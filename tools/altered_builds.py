@@ -69,8 +69,8 @@ FAULTS = {
         Fault(
             "a lost piece",
             "cpu/pattern/walk.cpp",
-            "heavy), heavy.pieces, task % heads_);",
-            "heavy), heavy.pieces - 1, task % heads_);",
+            "heavy.pieces, batch, task % heads_);",
+            "heavy.pieces - 1, batch, task % heads_);",
             "attention/test_attention.py",
         ),
     ],

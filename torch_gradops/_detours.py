@@ -45,7 +45,8 @@ class _Detour:
         for route in self.routes:
             chain = functools.partial(route, chain)
         # TorchScript compiles the stock source.
-        vars(function).update(__prepare_scriptable__=lambda: stock, __wrapped__=stock)
+        vars(function).setdefault("__prepare_scriptable__", lambda: stock)
+        vars(function)["__wrapped__"] = stock
         function.__globals__[self.entry] = chain
         function.__code__ = self.code
 

@@ -52,7 +52,7 @@ def aggregate(
         raise ValueError(f"aggregate: only reduce='softmax' takes a t, but reduce is {reduce!r}")
     if learned is not None and learned.dim() == 0:
         learned = learned.to(x.device).unsqueeze(0)
-    options = False, activation is not None, 0.0, 1.0 if constant is None else constant
+    options = False, activation is not None, 0.0, constant if learned is None else 1.0
     return _aggregate(x, weights, edge, learned, arrays, _REDUCTIONS[reduce], *options)[0]
 
 

@@ -59,10 +59,8 @@ def test_only_a_module_is_taken(function):
 
 
 def test_finding_nothing_is_a_warning_that_says_why(pyg):
-    with pytest.warns(UserWarning, match="nothing to convert in this Linear: it has no GATConv"):
+    with pytest.warns(UserWarning, match="in this Linear: it has none of PyG's") as caught:
         tg.convert(torch.nn.Linear(2, 2))
-    with pytest.warns(UserWarning, match="nothing to convert in this GCN: only GATConv") as caught:
-        tg.convert(pyg.nn.GCN(2, 2, 2))
     assert caught[0].filename == __file__
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
@@ -70,7 +68,8 @@ def test_finding_nothing_is_a_warning_that_says_why(pyg):
 
 
 def test_the_report_follows_each_modules_last_call(pyg):
-    layers = {"a": stock_layer("GATConv", "cpu"), "b": stock_layer("GATv2Conv", "cpu", aggr="max")}
+    layers = {"a": stock_layer("GATConv", "cpu"), "b": stock_layer("GATv2Conv", "cpu")}
+    layers["b"].decomposed_layers = 2
     wide = pyg.nn.GATConv(INPUTS, 257).double()
     model = torch.nn.ModuleDict(layers | {"c": pyg.nn.GCNConv(2, 2), "d": wide})
     assert statuses(model) == ["stock"] * 4 and tg.report(model)[0].reason == "it is not converted"
@@ -80,13 +79,13 @@ def test_the_report_follows_each_modules_last_call(pyg):
     assert [row[:3] for row in tg.report(model)] == [
         ("a", "GATConv", "fused"),
         ("b", "GATv2Conv", "stock"),
-        ("c", "GCNConv", "stock"),
+        ("c", "GCNConv", "fused"),
         ("d", "GATConv", "partly fused"),
     ]
     assert str(tg.report(model)).splitlines()[:3] == [
         "name  kind       status        reason",
         "a     GATConv    fused",
-        "b     GATv2Conv  stock         its aggr is not a sum",
+        "b     GATv2Conv  stock         it has decomposed_layers",
     ]
     adjacency = torch.sparse_coo_tensor(index, torch.ones(index.shape[1]), (NODES, NODES))
     model["a"](x, adjacency)
@@ -173,10 +172,9 @@ def test_a_subclass_with_a_forward_of_its_own_says_so(pyg):
         def forward(self, x, edge_index):
             return self.lin(x)
 
-    with pytest.warns(UserWarning, match="its own forward"):
-        pair = with_copy(Own(INPUTS, CHANNELS).double())
+    pair = with_copy(Own(INPUTS, CHANNELS).double())
     assert_like_pyg(pair, *graph())
-    assert tg.report(pair[1])[0][2:] == ("stock", "its own forward does not call PyG's")
+    assert tg.report(pair[1])[0][2:] == ("stock", "it passed no messages")
 
 
 @pytest.mark.parametrize("wrapper", ["compiled", "data_parallel"])

@@ -28,14 +28,14 @@ def built(monkeypatch):
     """Weak references to the patterns that layers build."""
     from torch_gradops.conversion.pyg.graph import Graph
 
-    patterns, build = [], Graph._build
+    patterns, build = [], Graph.build
 
     def watched(graph):
         pattern = build(graph)
         patterns.append(weakref.ref(pattern))
         return pattern
 
-    monkeypatch.setattr(Graph, "_build", watched)
+    monkeypatch.setattr(Graph, "build", watched)
     return patterns
 
 

@@ -18,6 +18,7 @@ class Entry(NamedTuple):
     formula: Callable | None  # of the draw and the arguments, with operands strided and in float64
     form: str = "strided"
     variant: str = ""
+    inert: tuple = ()  # the arguments in which the results have no derivative
 
     @property
     def id(self):

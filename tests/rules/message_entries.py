@@ -53,9 +53,10 @@ def message_calls():
         return arguments
 
     return [
-        Entry("aggregate", of_aggregate("sum", "e"), aggregate, variant="sum"),
-        Entry("aggregate", of_aggregate("mean", None, True), aggregate, variant="mean"),
-        Entry("aggregate", of_aggregate("max", None), aggregate, variant="max"),
+        *[
+            Entry("aggregate", of_aggregate(*form), aggregate, variant=form[0], inert=("t",))
+            for form in (("sum", "e"), ("mean", None, True), ("max", None))
+        ],
         Entry("aggregate", of_aggregate("softmax", "ed", True), aggregate, variant="softmax"),
         Entry("ops.aggregate_grad", of_aggregate_grad, aggregate_grad),
         Entry(
@@ -74,5 +75,6 @@ def message_calls():
             "ops.segment_reduce_grad",
             lambda d: {"grad": d("rh"), "src": d("eh"), "ptr": d.ptr, "reduce": "min"},
             segment_reduce_grad,
+            inert=("src",),
         ),
     ]

@@ -11,7 +11,7 @@ class Case:
     def __init__(self, entry, device, dtype=torch.float64, draw=None):
         self.entry, self.draw = entry, draw or Draw(entry.form, device, dtype)
         self.arguments = entry.arguments(self.draw)
-        derived = ATTENTION_RESULTS if "stats" in self.arguments else ()
+        derived = ATTENTION_RESULTS if "stats" in self.arguments else entry.inert
         self.operands = [
             name
             for name, value in self.arguments.items()

@@ -10,6 +10,8 @@ from table_case import Case
 
 import torch_gradops as tg
 
+OPTIONAL = "index", "ptr", "bias", "scale", "edge", "edge_key", "edge_value"
+
 
 def one_form(entry):
     return entry.form in ("strided", "coo", "csr")
@@ -19,14 +21,14 @@ def wrong_kinds(entry, name, value):
     """Other kinds than that of `value`, less those that this argument takes as well."""
     takes_data = entry.name.endswith("_tensor") and name != "sparse"
     wrong = [object(), {}]
-    if name not in ("device", "reduction"):
+    if name not in ("device", "reduction", "reduce", "activation", "side"):
         wrong.append("1")
     if torch.is_tensor(value):
         if not takes_data:
-            wrong += [[1, 2]] if name == "scale" else [[1, 2], 3, 0.5]
+            wrong += [[1, 2]] if name in ("scale", "t") else [[1, 2], 3, 0.5]
         if not takes_data and not entry.name.startswith("Pattern.from") or name == "sparse":
             wrong.append(np.ones(3))
-        if name not in ("index", "ptr", "bias", "scale", "edge", "edge_key", "edge_value"):
+        if name not in OPTIONAL and (entry.name, name) != ("aggregate", "weights"):
             wrong.append(None)
     elif isinstance(value, tg.Pattern):
         wrong += [None, torch.ones(3), value.tensors]
@@ -34,7 +36,7 @@ def wrong_kinds(entry, name, value):
         wrong += [0.5, [0.5], torch.ones(3)]
     elif type(value) is float:
         wrong.append([0.5, 0.5])
-        if name not in ("eps", "scale"):
+        if name not in ("eps", "scale", "t"):
             wrong.append(torch.ones(3, 1, 1, 1, 1)[:, 0])
     elif type(value) is tuple:
         wrong += [None, (3, 0.5), (None, 3), 0.5]

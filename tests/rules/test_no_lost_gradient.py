@@ -46,7 +46,7 @@ LEARNED = {"normalize": "eps", "sparse_attention": "scale"}
 
 def names_of(entry, kinds):
     arguments = entry.arguments(Draw(entry.form, "cpu", torch.float64))
-    return [name for name, value in arguments.items() if type(value) in kinds]
+    return [n for n, value in arguments.items() if type(value) in kinds and n not in entry.inert]
 
 
 def short(entry):
