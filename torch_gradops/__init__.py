@@ -13,6 +13,12 @@ from torch_gradops._attention import (
     spmm,
 )
 from torch_gradops._dense import l2_normalize, mm, mv, normalize, trunc
+from torch_gradops._head import (
+    linear_cross_entropy,
+    linear_token_log_probs,
+    softmax_divergence,
+    token_log_probs,
+)
 from torch_gradops._losses import causal_lm_loss, cross_entropy, logsumexp, segment_logsumexp
 from torch_gradops._messages import aggregate, gather, segment_reduce
 from torch_gradops._patch import patch
@@ -35,6 +41,8 @@ __all__ = [
     "gather",
     "gatv2_attention",
     "l2_normalize",
+    "linear_cross_entropy",
+    "linear_token_log_probs",
     "log_softmax",
     "logsumexp",
     "mm",
@@ -49,10 +57,12 @@ __all__ = [
     "segment_reduce",
     "segment_softmax",
     "softmax",
+    "softmax_divergence",
     "sparse_attention",
     "sparse_coo_tensor",
     "sparse_csr_tensor",
     "spmm",
+    "token_log_probs",
     "trunc",
     "values",
 ]

@@ -61,12 +61,16 @@ def cross_entropy(
     label_smoothing: float = 0.0,
     dtype: torch.dtype | None = None,
     inplace_backward: bool = False,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
 ) -> Tensor:
     """`F.cross_entropy`, for one read of `input` each way and one write of its gradient.
 
     `dtype=torch.float32` gives what `input.float()` would, with no copy. With `inplace_backward`,
     the backward pass may write the gradient over `input`; any later use of `input` then raises.
-    Probabilities as targets go to PyTorch.
+    The logits are multiplied by `logit_scale`, and then capped as `softcap * tanh(z / softcap)`.
+    `z_loss` weighs each row's squared log-sum-exp. Probabilities as targets go to PyTorch.
     """
     if is_distributed(input):
         target, weight = replicated_beside(input, target), replicated_beside(input, weight)
@@ -76,7 +80,8 @@ def cross_entropy(
     if inplace_backward and input.is_cpu:
         _guard_is_shared()
     return _scripted.cross_entropy(
-        input, target, weight, ignore_index, reduction, label_smoothing, dtype, inplace_backward
+        *(input, target, weight, ignore_index, reduction, label_smoothing, dtype, inplace_backward),
+        *(logit_scale, softcap, z_loss),
     )
 
 

@@ -103,7 +103,11 @@ def cross_entropy(
     label_smoothing: float = 0.0,
     dtype: torch.dtype | None = None,
     inplace_backward: bool = False,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
 ) -> Tensor:
+    is_scaled = logit_scale != 1 or softcap is not None or z_loss != 0
     has_probabilities = target.is_floating_point() and target.shape == input.shape
     widens = False
     if dtype is not None and dtype != input.dtype:
@@ -112,11 +116,28 @@ def cross_entropy(
         if not widens:
             input = input.to(dtype)
     if has_probabilities:
+        if is_scaled:
+            raise ValueError(
+                "cross_entropy: logit_scale, softcap and z_loss need class indices as targets"
+            )
         return torch.nn.functional.cross_entropy(
             input, target, weight, None, ignore_index, None, reduction, label_smoothing
         )
     if input.dim() == 1 and target.dim() == 1 and target.shape[0] == 1:
         target = target[0]
+    if is_scaled:
+        return torch.ops.gradops._scaled_cross_entropy(
+            input,
+            target,
+            weight,
+            ignore_index,
+            reduction,
+            label_smoothing,
+            logit_scale,
+            softcap,
+            z_loss,
+            widens,
+        )
     # As PyTorch's operators number them.
     number = 1 if reduction == "mean" else 0 if reduction == "none" else 2
     if number == 2 and reduction != "sum":

@@ -1,4 +1,4 @@
-"""Set-up of the contestants that need some: autograd, `torch.compile`, PyG and Liger."""
+"""Set-up of the contestants that need some: autograd, `torch.compile`, PyG, Liger and TRL."""
 
 import importlib
 from collections.abc import Callable
@@ -22,6 +22,7 @@ PEER_NAMES = (
     "compiled",
     "dense",
     "liger",
+    "trl",
     "stock_coo",
     *_PYG,
     "cusparse",
@@ -29,6 +30,7 @@ PEER_NAMES = (
 )
 _PACKAGES = {
     "liger": "liger_kernel",
+    "trl": "trl",
     "hugging_face": "transformers",
     **dict.fromkeys(_PYG, "torch_geometric"),
 }
@@ -85,3 +87,23 @@ def liger_cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
     liger = importlib.import_module("liger_kernel.ops.cross_entropy")
     loss: Tensor = liger.LigerCrossEntropyFunction.apply(logits, target, None)[0]
     return loss
+
+
+def liger_linear_cross_entropy(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    liger = importlib.import_module("liger_kernel.ops.fused_linear_cross_entropy")
+    loss: Tensor = liger.LigerFusedLinearCrossEntropyFunction.apply(hidden, weight, target)[0]
+    return loss
+
+
+def trl_log_probs_plus_entropy(logits: Tensor, target: Tensor) -> Tensor:
+    trl = importlib.import_module("trl.kernels")
+    return torch.add(*trl.selective_log_softmax_and_entropy(logits, target))
+
+
+def trl_linear_log_probs(
+    hidden: Tensor, weight: Tensor, target: Tensor, as_mean_loss: bool
+) -> Tensor:
+    """With the classes for each chunk that its trainers take, and no output but the scores."""
+    function = importlib.import_module("trl.kernels").ChunkedLogProbFunction
+    scores: Tensor = function.apply(hidden, weight, None, target, 1.0, 32768, None, 1.0, ())[0]
+    return -scores.mean() if as_mean_loss else scores

@@ -17,7 +17,7 @@ from benchmarks.harness.case import Settings
 from benchmarks.harness.memory import format_bytes
 from benchmarks.harness.verdict import Row
 
-PACKAGES = ("torch", "triton", "torch_geometric", "liger_kernel")
+PACKAGES = ("torch", "triton", "torch_geometric", "liger_kernel", "trl")
 
 
 def device_name(device: torch.device) -> str:

@@ -49,6 +49,7 @@ PEER_TITLES = {
     "liger": "Liger",
     "pyg": "PyG",
     "stock": "stock COO",
+    "trl": "TRL",
 }
 TITLES = {
     "time": "time",

@@ -13,6 +13,7 @@ from benchmarks.suites import (
     everyday,
     gpu_dense,
     gpu_sparse,
+    head,
     layers,
     losses,
     passing,
@@ -32,6 +33,7 @@ def all_cases(settings: Settings) -> Iterator[Case]:
         yield from attention.cpu_cases(settings)
         yield from small.cases(settings)
         yield from losses.cpu_cases(settings)
+        yield from head.cpu_cases(settings)
         yield from everyday.cases(settings)
         yield from passing.cases(settings)
         yield from layers.sweep_cases(settings)
@@ -46,6 +48,7 @@ def all_cases(settings: Settings) -> Iterator[Case]:
     yield from layers.cases(settings)
     yield from passing.cases(settings)
     yield from losses.gpu_cases(settings)
+    yield from head.gpu_cases(settings)
     yield from everyday.cases(settings)
     yield from layers.sweep_cases(settings)
     yield from sweeps.cases(settings, DTYPES)

@@ -29,6 +29,7 @@ SUITES = {
     "cpu_sparse": r"sparse/",
     "cpu_dense": r"dense/",
     "cpu_loss": r"loss/",
+    "cpu_head": r"head/",
     "cpu_everyday": r"everyday/",
     "cpu_small": r"small/",
     "cpu_sizes": r"sizes/",

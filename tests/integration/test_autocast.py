@@ -1,5 +1,6 @@
 """Under autocast each drop-in gives the dtype that stock gives."""
 
+import re
 from functools import partial
 
 import pytest
@@ -50,7 +51,7 @@ LIKE = {
 PRECISION_OF = {
     "mv": ["mv", "Mv"],
     "trunc": ["trunc", "Trunc"],
-    "cross_entropy": ["cross_entropy", "CrossEntropy"],
+    "cross_entropy": [name for name in CALLS if re.search("[eE]ntropy|token_|divergence", name)],
     "normalize": ["normalize", "l2_normalize", "L2Normalize"],
     "matmul": ["sddmm", "spmm", "attention", "attention_options", "gat", "gatv2", "gatv2_edge"],
 }

@@ -8,20 +8,16 @@ import pytest
 import torch
 from loss_oracles import class_weights, targets_for
 from ranks import Checks, assert_same, draw
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_gradops as tg
 
 if not torch.distributed.is_available():
     pytest.skip("this PyTorch has no distributed package", allow_module_level=True)
 
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from sharding import Messages, spread
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 check = Checks(__file__)
-
-
-def spread(mesh, x, placement):
-    return distribute_tensor(x.detach(), mesh, [placement], src_data_rank=None)
 
 
 def derivatives(function, x, second):
@@ -111,17 +107,6 @@ def several_dims(mesh):
         )
 
 
-class Messages(TorchDispatchMode):
-    largest = 0
-
-    def __torch_dispatch__(self, op, types, arguments=(), options=None):
-        if DTensor in types:
-            return NotImplemented
-        if op.namespace == "_c10d_functional":
-            self.largest = max(self.largest, arguments[0].numel())
-        return op(*arguments, **(options or {}))
-
-
 @check
 def only_scalars_for_each_row_are_exchanged(mesh):
     x = draw(mesh, (6, 1000))
@@ -129,7 +114,7 @@ def only_scalars_for_each_row_are_exchanged(mesh):
     with Messages() as messages:
         derivatives(lambda t: tg.cross_entropy(t, target, label_smoothing=0.1), logits, False)
         derivatives(lambda t: tg.logsumexp(t, 1), logits, False)
-    assert messages.largest == (3 * 6 if mesh.size() > 1 else 0)
+    assert messages.largest == (4 * 6 if mesh.size() > 1 else 0)
 
 
 @pytest.mark.parametrize("name", check.functions)

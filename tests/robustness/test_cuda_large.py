@@ -82,6 +82,38 @@ def test_cross_entropy(operands, shape):
         )
 
 
+def test_token_scores_and_divergences(operands):
+    logits, teacher = operands[0].mul_(2000).requires_grad_(), operands[1]
+    target = torch.randint_like(logits[:, 0], WIDTH, dtype=torch.int64)
+    for function in (
+        lambda x, rows: sum(tg.token_log_probs(x, target[rows], return_entropy=True)),
+        lambda x, rows: tg.softmax_divergence(x, teacher[rows], beta=0.5),
+    ):
+        results = function(logits, slice(None))
+        (gradient,) = torch.autograd.grad(results.sum(), logits)
+        for rows in ENDS:
+            x = logits[rows].detach().requires_grad_()
+            few = function(x, rows)
+            torch.testing.assert_close(results[rows], few)
+            torch.testing.assert_close(gradient[rows], torch.autograd.grad(few.sum(), x)[0])
+
+
+def test_a_head_with_more_logits_than_that(cuda):
+    require_memory(4)
+    few, weight = (torch.randn(n, 64, device=cuda).bfloat16() / 2 for n in (16, 131_073))
+    target, copies = torch.randint(len(weight), (16,), device=cuda), 1025
+    x, weight = few.repeat(copies, 1).requires_grad_(), weight.requires_grad_()
+    assert len(x) * len(weight) > 2**31
+    loss = tg.linear_cross_entropy(x, weight, target.repeat(copies))
+    exact = torch.nn.functional.cross_entropy(
+        few.requires_grad_().double() @ weight.double().T, target
+    )
+    of_x, of_weight = torch.autograd.grad(loss, (x, weight))
+    actual = loss, of_x[-16:] * copies, of_weight
+    for got, right in zip(actual, (exact, *torch.autograd.grad(exact, (few, weight))), strict=True):
+        assert (got - right).abs().max() < 0.03 * right.abs().max()
+
+
 def test_logsumexp_of_one_slice_and_of_groups(operands):
     x = operands[0].mul_(2000)
     exact = in_float64(lambda t: t.exp().sum(), x).log()

@@ -37,6 +37,11 @@ class Entry(NamedTuple):
         return self.name.startswith("torch")
 
     @property
+    def scores_rows(self):
+        """Its results have a number for each row of logits, in at least float32."""
+        return self.name.startswith(("linear_", "token_", "softmax_divergence"))
+
+    @property
     def is_view(self):
         return self.name in ("values", "sparse_coo_tensor", "sparse_csr_tensor")
 

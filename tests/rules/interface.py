@@ -14,6 +14,7 @@ from attention_formulas import (
     with_every_option,
 )
 from entry import Entry, sliced
+from head_entries import head_calls
 from helpers import ops
 from loss_entries import loss_calls
 from message_entries import message_calls
@@ -276,6 +277,7 @@ CALLS = [
     ),
     *segments("torch_geometric.utils.softmax", by_group),
     *loss_calls(),
+    *head_calls(),
     *message_calls(),
 ]
 

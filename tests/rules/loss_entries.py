@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 from entry import Entry, sliced
+from head_oracles import scaled_cross_entropy
 from loss_oracles import cross_entropy as exact_cross_entropy
 
 CROSS_ENTROPY_OPTIONS = {"ignore_index": -100, "reduction": "none", "label_smoothing": 0.2}
@@ -20,6 +21,10 @@ def cross_entropy_arguments(d):
 
 def cross_entropy(d, x, target, *options):
     return exact_cross_entropy(x, target, *options[:4])
+
+
+def capped_cross_entropy(d, x, target, *options):
+    return scaled_cross_entropy(x, target, *options[:4], *options[-3:])
 
 
 def logsumexp(d, x, dim, keepdim):
@@ -57,14 +62,28 @@ def loss_calls():
     entropy, gradient = cross_entropy_arguments, gradient_of
     along, groups = sliced("input", keepdim=False), segment_arguments
     own = {"dtype": None, "inplace_backward": False}
+    plain = {"logit_scale": 1.0, "softcap": None, "z_loss": 0.0}
+    capped = {"logit_scale": 0.5, "softcap": 4.0, "z_loss": 0.1}
     return [
-        Entry("cross_entropy", lambda d: entropy(d) | own, cross_entropy),
+        Entry("cross_entropy", lambda d: entropy(d) | own | plain, cross_entropy),
+        Entry(
+            "cross_entropy",
+            lambda d: entropy(d) | own | capped,
+            capped_cross_entropy,
+            variant="capped",
+        ),
         Entry("functions.CrossEntropy", logits_and_targets, cross_entropy),
         Entry("torch.nn.functional.cross_entropy", entropy, cross_entropy),
         Entry(
             "ops.cross_entropy_grad",
-            lambda d: {"grad": d("r"), **entropy(d)},
+            lambda d: {"grad": d("r"), **entropy(d), **plain},
             gradient(cross_entropy),
+        ),
+        Entry(
+            "ops.cross_entropy_grad",
+            lambda d: {"grad": d("r"), **entropy(d), **capped},
+            gradient(capped_cross_entropy),
+            variant="capped",
         ),
         *[Entry(name, along, logsumexp) for name in ("logsumexp", "torch.logsumexp")],
         Entry(

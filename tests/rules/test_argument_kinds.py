@@ -10,7 +10,7 @@ from table_case import Case
 
 import torch_gradops as tg
 
-OPTIONAL = "index", "ptr", "bias", "scale", "edge", "edge_key", "edge_value"
+OPTIONAL = "index", "ptr", "bias", "linear_bias", "scale", "edge", "edge_key", "edge_value"
 
 
 def one_form(entry):

@@ -24,7 +24,7 @@ def far_from_zero(entry, device, dtype):
 def test_results_are_rounded_once(entry, device, dtype):
     case = far_from_zero(entry, device, dtype)
     results = case.run({})
-    assert {result.dtype for result in results} == {dtype}
+    assert {result.dtype for result in results} == {torch.float32 if entry.scores_rows else dtype}
     # PyTorch's forward pass, which the patch leaves alone, rounds the logarithm as well.
     roundings = 4 if entry.name == "torch.log_softmax" else 1
     assert_near(results, case.formula({}), roundings * torch.finfo(dtype).eps)

@@ -6,6 +6,7 @@ The formulas are plain tensor algebra, so every transform that is under test app
 from collections.abc import Callable
 from typing import NamedTuple
 
+import head_oracles
 import torch
 import torch.nn.functional as F
 from helpers import ops
@@ -130,6 +131,27 @@ def cross_entropy(x, smoothing=0.0):
     return -(shares * x.log_softmax(1)).sum(1).mean()
 
 
+def scores(logits):
+    chosen = classes_of(logits)[:, None] == torch.arange(logits.shape[1], device=logits.device)
+    logs = logits.log_softmax(1)
+    return flat([(logs * chosen).sum(1), -(logs.exp() * logs).sum(1)])
+
+
+def capped_loss(logits):
+    z = head_oracles.shaped(logits, 0.5, 2.0)
+    return cross_entropy(z, 0.1) + 0.1 * z.exp().sum(1).log().square().mean()
+
+
+def teacher_of(x):
+    return torch.arange(x.shape[-1], device=x.device).to(x.dtype).cos().expand(x.shape)
+
+
+def tokens_of(x, w):
+    return torch.arange(x.shape[0], device=x.device) % w.shape[0]
+
+
+CAPPED = {"label_smoothing": 0.1, "logit_scale": 0.5, "softcap": 2.0, "z_loss": 0.1}
+
 # `trunc` is multiplied by its input, so that a lost gradient differs from the right one.
 FUNCTIONS = {
     "mv": Call("rc c", lambda g, a, x: tg.mv(a, x), lambda g, a, x: a @ x),
@@ -158,6 +180,34 @@ FUNCTIONS = {
         lambda g, x: tg.cross_entropy(x, classes_of(x), label_smoothing=0.1),
         lambda g, x: cross_entropy(x, 0.1),
     ),
+    "capped_cross_entropy": Call(
+        "rd", lambda g, x: tg.cross_entropy(x, classes_of(x), **CAPPED), lambda g, x: capped_loss(x)
+    ),
+    "token_log_probs": Call(
+        "rd",
+        lambda g, x: flat(
+            tg.token_log_probs(x, classes_of(x), temperature=2.0, return_entropy=True)
+        ),
+        lambda g, x: scores(x / 2),
+    ),
+    "linear_cross_entropy": Call(
+        "rd cd c",
+        lambda g, x, w, b: tg.linear_cross_entropy(x, w, tokens_of(x, w), linear_bias=b, **CAPPED),
+        lambda g, x, w, b: capped_loss(x @ w.T + b),
+    ),
+    "linear_token_log_probs": Call(
+        "rd cd",
+        lambda g, x, w: flat(tg.linear_token_log_probs(x, w, tokens_of(x, w), return_entropy=True)),
+        lambda g, x, w: scores(x @ w.T),
+    ),
+    **{
+        f"divergence_{beta}": Call(
+            "rd",
+            lambda g, x, beta=beta: tg.softmax_divergence(x, teacher_of(x), beta=beta),
+            lambda g, x, beta=beta: head_oracles.divergence(x, teacher_of(x), beta),
+        )
+        for beta in (0.0, 0.3, 1.0)
+    },
     "logsumexp": Call("rhd", lambda g, x: tg.logsumexp(x, 1), lambda g, x: x.exp().sum(1).log()),
     "segment_logsumexp": Call(
         "eh",

@@ -106,6 +106,32 @@ def messages_grad(g, grad, *operands):
         return *given, grad, *ops._aggregate(*given)[1:], 0b1111
 
 
+def scoring(g, x, smooths=False):
+    weight = class_weights(x) if smooths else None
+    return classes(g, x), weight, -100, 0.5, 3.0, smooths, "op"
+
+
+def head(g, x, w, bias=None):
+    return x, w, bias, *scoring(g, x.detach() @ w.detach().T, bias is None), []
+
+
+def scores_grad(op, given, *grads):
+    """Nothing that a derivative rides on reaches such an operator."""
+    given, grads = ([x.detach() if torch.is_tensor(x) else x for x in xs] for xs in (given, grads))
+    _, _, spread, maximum, excess, _ = op(*given)
+    return *given, maximum, excess, spread, *grads, 0, None
+
+
+def divergence_grad(g, *operands):
+    grad, student, teacher = (x.detach() for x in operands)
+    given = student, teacher, 0.3, 2.0
+    return *given, *ops._divergence(*given, [])[1:], grad
+
+
+def head_targets(g, x, w):
+    return classes(g, x.detach() @ w.detach().T)
+
+
 SAMPLES = [
     Sample("_mv", "rc c", lambda g, a, x: (a, x)),
     Sample("mv_grad", "r rc c", lambda g, *xs: xs),
@@ -151,6 +177,53 @@ SAMPLES = [
     ),
     Sample("_segment_logsumexp", "he", lambda g, x: (x, g.row, None, g.rows, 1)),
     Sample("segment_logsumexp_grad", "rh eh", lambda g, u, x: (u, x, g.ptr)),
+    Sample("_token_scores", "rd", lambda g, x: (x, *scoring(g, x))),
+    Sample("_token_scores", "rd", lambda g, x: (x, *scoring(g, x, True))),
+    Sample(
+        "_token_scores_grad",
+        "r rd",
+        lambda g, u, x: scores_grad(ops._token_scores, (x, *scoring(g, x)), u, None, u),
+    ),
+    Sample("_token_log_probs", "rd", lambda g, x: (x, classes(g, x), 0.7, -100)),
+    Sample("token_log_probs_grad", "r r rd", lambda g, u, v, x: (u, x, classes(g, x), v)),
+    Sample(
+        "_scaled_cross_entropy",
+        "rhd",
+        lambda g, x: (x, classes(g, x), class_weights(x), -100, "mean", 0.1, 0.5, 3.0, 0.1, False),
+    ),
+    Sample("_linear_scores", "rd cd c", head),
+    Sample(
+        "_linear_scores_grad",
+        "r rd cd",
+        lambda g, u, *xs: (*scores_grad(ops._linear_scores, head(g, *xs), u, u, None), 0b011),
+    ),
+    Sample("_linear_loss", "rd cd", lambda g, *xs: (*head(g, *xs), "mean", 0.1, 0.1, 0b011)),
+    Sample(
+        "_linear_cross_entropy",
+        "rd cd c",
+        lambda g, x, w, b: (
+            x,
+            w,
+            b,
+            head_targets(g, x, w),
+            None,
+            -100,
+            "mean",
+            0.1,
+            0.5,
+            3.0,
+            0.1,
+            False,
+        ),
+    ),
+    Sample(
+        "_linear_token_log_probs",
+        "rd cd",
+        lambda g, x, w: (x, w, None, head_targets(g, x, w), -100, 0.5, None, 0.7),
+    ),
+    Sample("_divergence", "rhd rhd", lambda g, s, t: (s, t.detach(), 0.3, 2.0, [])),
+    Sample("_divergence_grad", "r rd rd", divergence_grad),
+    Sample("softmax_divergence_grad", "r rd rd", lambda g, u, s, t: (u, s, t.detach())),
     Sample("_build_pattern", "", lambda g: building(g, g.row, False, 2, False)),
     Sample("_build_pattern", "", lambda g: building(g, g.ptr, True, None, True)),
     Sample("_group_entries", "", lambda g: (g.row, g.col, g.rows)),

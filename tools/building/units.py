@@ -33,7 +33,7 @@ if IS_X86:
 BATCHES = (
     ("attention", "index"),
     ("dense", "layer", "message"),
-    ("loss", "patch"),
+    ("head", "loss", "patch"),
     ("segment", "sparse", "framework"),
 )
 

@@ -7,6 +7,7 @@ import torch
 from torch_gradops._rules import autocast, vmap, vmap_losses  # noqa: F401
 
 if torch.distributed.is_available():
+    from torch_gradops._rules import dtensor_head  # noqa: F401
     from torch_gradops._rules.dtensor_losses import is_distributed as is_distributed
     from torch_gradops._rules.dtensor_losses import replicated_beside as replicated_beside
 else:

@@ -5,11 +5,12 @@ all-reduce one scalar for each slice (two in a forward pass) and the tensor stay
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, cast
+from typing import Any, NamedTuple, NoReturn, cast
 
 import torch
 from torch import Tensor
 from torch.distributed import _functional_collectives as collectives
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from torch_gradops._arguments import wide
@@ -58,13 +59,21 @@ def rule(sharding: Sharding) -> Callable[[Rule], Rule]:
     return register
 
 
+class Outline(NamedTuple):
+    """Stands for a `DTensor` that is never made."""
+
+    device_mesh: DeviceMesh
+    shape: torch.Size
+    placements: Sequence[Placement]
+
+
 class _Layout:
     """How an operator's operands are spread over a mesh."""
 
-    def __init__(self, model: DTensor) -> None:
+    def __init__(self, model: DTensor | Outline) -> None:
         self.mesh, self.shape = model.device_mesh, model.shape
         self.placements = [
-            Shard(p.dim % model.dim()) if type(p) is Shard else Replicate()
+            Shard(p.dim % len(self.shape)) if type(p) is Shard else Replicate()
             for p in model.placements
         ]
 
@@ -92,9 +101,9 @@ class _Layout:
 
 
 class Slices(_Layout):
-    def __init__(self, model: DTensor, dim: int) -> None:
+    def __init__(self, model: DTensor | Outline, dim: int) -> None:
         super().__init__(model)
-        self.dim = dim % max(model.dim(), 1)
+        self.dim = dim % max(len(self.shape), 1)
         # The dims of the mesh that cut the slices.
         self.cuts = [
             i

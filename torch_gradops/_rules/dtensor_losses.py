@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+from torch.distributed.tensor import DTensor, Replicate
 
+from torch_gradops._library import ops
 from torch_gradops._rules.dtensor import Slices, rule
+from torch_gradops._rules.dtensor_rows import Logits, Scoring, rescale
 from torch_gradops._rules.operators import Reduction, Sharding
 
 
@@ -22,17 +23,13 @@ def replicated_beside(model: Tensor, tensor: Any) -> Any:
     return tensor
 
 
-def _rescale(own: Tensor, maximum: Tensor) -> Tensor:
-    return (own - maximum).exp().where(own != maximum, 1)
-
-
 @rule(Sharding.LOGSUMEXP)
 def _logsumexp(op: Any, x: DTensor, dim: int, widens: bool) -> tuple[Any, ...]:
     slices = Slices(x, dim)
     result, maximum, total = op(slices.local(x), dim, widens)
     if slices.cuts:
         own, maximum = maximum, slices.all_reduce(maximum, "max")
-        total = slices.all_reduce(total * _rescale(own, maximum), "sum")
+        total = slices.all_reduce(total * rescale(own, maximum), "sum")
         result = (maximum + total.log()).to(result.dtype)
     return tuple(
         slices.whole(part, slices.per_slice, slices.per_slice_shape)
@@ -49,69 +46,6 @@ def _logsumexp_grad(
     return slices.whole(op(upstream, slices.local(x), *sums, dim))
 
 
-class _Logits(Slices):
-    def __init__(self, model: DTensor) -> None:
-        super().__init__(model, min(model.dim() - 1, 1))
-        self.classes = self.shape[self.dim]
-        place = compute_local_shape_and_global_offset(self.shape, self.mesh, self.placements)
-        self.count = place[0][self.dim]
-        self.first = place[1][self.dim] if self.count > 0 else 0
-        self.everywhere: list[Placement] = [Replicate()] * self.mesh.ndim
-        self.like_target = [
-            Shard(p.dim - (p.dim > self.dim)) if isinstance(p, Shard) else p for p in self.per_slice
-        ]
-
-    def beside(self, tensor: DTensor | None, is_weight: bool = False) -> Any:
-        """This rank's part of class weights, of a scalar or of a tensor shaped like the targets."""
-        if tensor is None:
-            return None
-        is_whole = is_weight or tensor.dim() == 0
-        return self.local(tensor, self.everywhere if is_whole else self.like_target)
-
-
-def _check_classes(target: Tensor, classes: int) -> None:
-    inside = (target >= 0) & (target < classes)
-    if target.is_cpu and not torch._guards.detect_fake_mode(target) and not inside.all():
-        raise IndexError(f"cross_entropy: Target {target[~inside][0]} is out of bounds")
-    torch._assert_async(inside.all(), "a target must be a class, or ignore_index")
-
-
-def _across_ranks(
-    op: Any, logits: _Logits, x: Tensor, target: Tensor, weight: Tensor, smoothing: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The loss, maximum and excess of each slice, as if no target were ignored."""
-    _check_classes(target, logits.classes)
-    own_class = target - logits.first
-    owns = (own_class >= 0) & (own_class < logits.count)
-    own_class, own_weight = own_class * owns, weight.narrow(0, logits.first, logits.count)
-    if logits.count == 0:
-        x = x.sum(logits.dim, keepdim=True).fill_(-torch.inf)
-    # Smoothed entirely, the loss is the mean over this rank's classes.
-    options = -1, Reduction.NONE, float(smoothing > 0), True, False
-    mean, own_maximum, own_excess, _ = op(
-        x, own_class, own_weight if logits.count else None, *options
-    )
-    maximum = logits.all_reduce(own_maximum, "max")
-    # The target's own 1 is left out without being added first, which would lose a small excess.
-    terms = (1 + own_excess) * _rescale(own_maximum, maximum) - owns.to(maximum.dtype)
-    logit = x.gather(logits.dim, own_class.unsqueeze(logits.dim)).squeeze(logits.dim)
-    parts = [
-        own_excess.where(owns & (own_maximum == maximum), terms),
-        (maximum - logit).where(owns, 0),
-    ]
-    if smoothing > 0:
-        below = (maximum - own_maximum - own_excess.log1p()) * own_weight.sum()
-        gaps = (mean * logits.count + below).where(own_excess != -1, torch.inf)
-        parts.append(gaps if logits.count > 0 else torch.zeros_like(gaps))
-    excess, gap, *all_gaps = logits.all_reduce(torch.stack(parts), "sum")
-    log_sum = excess.log1p()
-    own_loss = weight.take(target) * (gap + log_sum)
-    loss = (1 - smoothing) * own_loss if smoothing < 1 else torch.zeros_like(own_loss)
-    if smoothing > 0:
-        loss = loss + smoothing / logits.classes * (all_gaps[0] + weight.sum() * log_sum)
-    return loss, maximum, excess
-
-
 @rule(Sharding.CROSS_ENTROPY)
 def _cross_entropy(
     op: Any,
@@ -124,15 +58,19 @@ def _cross_entropy(
     widens: bool,
     _inplace_backward: bool,
 ) -> tuple[Any, ...]:
-    logits = _Logits(input)
+    logits = Logits(input, min(input.dim() - 1, 1))
     x, target = logits.local(input), logits.beside(targets).long()
     wide = torch.promote_types(x.dtype, torch.float32)
     weight = logits.beside(weights, True)
     weight = x.new_ones(logits.classes, dtype=wide) if weight is None else weight.to(wide)
     counts = target != ignore_index
     if logits.cuts:
-        loss, maximum, excess = _across_ranks(op, logits, x, target * counts, weight, smoothing)
-        loss = loss.where(counts, 0)
+        scoring = Scoring(target, weight, ignore_index, 1, 0, smoothing > 0, "cross_entropy")
+        own, _, spread, maximum, excess, _ = logits.scores(
+            ops._token_scores, [x.movedim(logits.dim, -1)], scoring
+        )
+        loss = (smoothing - 1) * own if smoothing < 1 else torch.zeros_like(own)
+        loss = loss - smoothing / logits.classes * spread if smoothing > 0 else loss
     else:
         options = ignore_index, Reduction.NONE, smoothing, True, False
         loss, maximum, excess, _ = op(x, target, weight, *options)
@@ -156,7 +94,7 @@ def _cross_entropy(
 @rule(Sharding.CROSS_ENTROPY_GRAD)
 def _cross_entropy_grad(op: Any, grad: DTensor, input: DTensor, *rest: Any) -> DTensor:
     target, weight, maximum, excess, divisor, ignore_index, smoothing, *_ = rest
-    logits = _Logits(input)
+    logits = Logits(input, min(input.dim() - 1, 1))
     beside = logits.beside
     operands = beside(grad), logits.local(input), beside(target), beside(weight, True)
     sums = map(beside, (maximum, excess, divisor))

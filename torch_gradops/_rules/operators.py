@@ -15,16 +15,18 @@ class Batching(Enum):
     GROUPS = auto()
     CROSS_ENTROPY = auto()
     CROSS_ENTROPY_GRAD = auto()
+    ROWS = auto()
     PATTERN = auto()
     SHARED_PATTERN = auto()
     MV = auto()
     MV_GRAD = auto()
     SORT = auto()
+    UNTRANSFORMED = auto()
     REFUSED = auto()
 
 
 class Sharding(Enum):
-    """A rule of `dtensor.py` or `dtensor_losses.py`."""
+    """A rule of `dtensor.py`, `dtensor_losses.py` or `dtensor_head.py`."""
 
     ELEMENTWISE = auto()
     SOFTMAX = auto()
@@ -35,6 +37,12 @@ class Sharding(Enum):
     LOGSUMEXP_GRAD = auto()
     CROSS_ENTROPY = auto()
     CROSS_ENTROPY_GRAD = auto()
+    SCORES = auto()
+    SCORES_GRAD = auto()
+    LINEAR_SCORES = auto()
+    LINEAR_SCORES_GRAD = auto()
+    DIVERGENCE = auto()
+    DIVERGENCE_GRAD = auto()
     MV = auto()
     MV_GRAD = auto()
     REFUSED = auto()
@@ -106,6 +114,20 @@ OPERATORS = (
     Operator("_grouped_logsumexp_grad", Batching.GROUPS),
     Operator("_segment_logsumexp"),
     Operator("segment_logsumexp_grad"),
+    # A language model's head
+    Operator("_token_scores", Batching.ROWS, Sharding.SCORES),
+    Operator("_token_scores_grad", Batching.UNTRANSFORMED, Sharding.SCORES_GRAD),
+    Operator("_token_log_probs"),
+    Operator("token_log_probs_grad"),
+    Operator("_scaled_cross_entropy"),
+    Operator("_linear_scores", Batching.ROWS, Sharding.LINEAR_SCORES, Cast.LOW, ("weight",)),
+    Operator("_linear_scores_grad", Batching.UNTRANSFORMED, Sharding.LINEAR_SCORES_GRAD),
+    Operator("_linear_loss", Batching.UNTRANSFORMED),
+    Operator("_linear_cross_entropy", cast=Cast.LOW, keeps_float32=("weight",)),
+    Operator("_linear_token_log_probs", cast=Cast.LOW),
+    Operator("_divergence", Batching.ROWS, Sharding.DIVERGENCE),
+    Operator("_divergence_grad", Batching.UNTRANSFORMED, Sharding.DIVERGENCE_GRAD),
+    Operator("softmax_divergence_grad"),
     # Sparse tensors
     Operator("_cast_values", traceable=False),
     Operator("_coalesce", traceable=False),

@@ -1,9 +1,10 @@
-"""Batching rules for cross-entropy, and for log-sum-exp within groups."""
+"""Batching rules for the losses, and for log-sum-exp within groups."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 
 from torch_gradops._arguments import wide
 from torch_gradops._library import ops
@@ -80,6 +81,29 @@ def _cross_entropy_grad(op: Any, size: int, dims: Dims, *arguments: Any) -> tupl
         scale = (grad if divisor is None else grad / divisor).unsqueeze(1)
         result = (unit * scale.where(targets.counts, 0)).to(input.dtype)
     return _classes_second(result), 0
+
+
+@rule(Batching.ROWS)
+def _rows(op: OpOverload, size: int, dims: Dims, *arguments: object) -> tuple[object, object]:
+    """Any dims may come before the classes. Members with weights of their own take a call each."""
+    weights = [
+        at for at, a in enumerate(op._schema.arguments) if a.name.endswith(("weight", "bias"))
+    ]
+    given = all_leading(arguments, dims, size)
+    if size > 0 and any(dims[at] is not None for at in weights):
+        members = (op(*(x[i] if isinstance(x, Tensor) else x for x in given)) for i in range(size))
+        results = tuple(map(torch.stack, zip(*members, strict=True)))
+    else:
+        for at in weights:
+            given[at] = arguments[at] if dims[at] is None else given[at].sum(0)  # of no member
+        results = op(*given)
+    return results, (0,) * len(results)
+
+
+@rule(Batching.UNTRANSFORMED)
+def _untransformed(op: OpOverload, *_: object) -> NoReturn:
+    """Under a transform the functions call other operators, so only a trace can lead here."""
+    raise NotImplementedError(f"{op.name()}: apply vmap to the function before it is traced")
 
 
 @rule(Batching.GROUPS)

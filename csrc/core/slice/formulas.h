@@ -13,6 +13,8 @@ enum class Reference : uint8_t {
   kSliceInput,  // an operand with one value for each slice
 };
 
+struct NoFactors {};
+
 // The base of every formula. A formula is a template over `M`, the device's arithmetic, whose
 // `Value` (V) is a scalar on CUDA and a SIMD vector on the CPU. So it chooses with `?:`, never with
 // `if`. For elements `a` and `b` of its one or two inputs, it defines as static functions:
@@ -31,8 +33,7 @@ enum class Reference : uint8_t {
 //   kMapScalesTerm           the member `Factors::inverse_sum`, and V term_factor(factors, m): what
 //                            turns a term taken against the maximum m into a result
 //
-// The per-slice operands are either all read or all written. Formulas that only reduce or only map
-// are in one_way_formulas.h.
+// Formulas that only reduce or only map are in one_way_formulas.h.
 template <class M, int Inputs, Reference Source>
 struct FormulaBase {
   using Math = M;
@@ -42,6 +43,7 @@ struct FormulaBase {
   static constexpr bool kReadsSliceInput = Source == Reference::kSliceInput;
   static constexpr bool kWritesSliceOutput = false;
   static constexpr int kPerSlice = kReadsSliceInput;  // operands with one value for each slice
+  static constexpr int kReadPerSlice = kPerSlice;     // the first so many; the others are written
   static constexpr bool kReduces = true, kMaps = true;
   static constexpr int kSideSums = 0;
   // Each slice has a label, which names one of its elements, and `b` is then a `Class`.

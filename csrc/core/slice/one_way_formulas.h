@@ -26,30 +26,63 @@ struct Label {
 
 // Instead of `finish` and `map`, such a formula defines
 //
-//   void conclude(reference, sum, sides, label, options, outputs)   its kPerSlice outputs
+//   void conclude(reference, sum, sides, label, options, outputs)   the per-slice operands it
+//   writes
 //
-// With kSideSums, it keeps that many more sums, and defines
+// With kSideSums it keeps that many more sums. Instead of `term`, it then defines
 //
-//   void add_sides(sides, a, b, reference), void raise_sides(sides, from, to)
-template <class M, int PerSlice>
-struct ReduceOnly : FormulaBase<M, 1, Reference::kRunningMax> {
+//   V add(sides, a, b, reference, factors)       adds to the side sums, and returns the term
+//   void raise_sides(sides, sum, rise, factor)   before `sum` is multiplied by `factor`, because
+//                                                the maximum has grown by `rise`
+//
+// With kSecondMaximum, the first side is no sum but a running maximum of the second input:
+//
+//   V second_magnitude(b, factors), void raise_second(sides, sum, to)
+//
+// A formula with side sums may also replace the three functions below.
+template <class M, int Written, int Read = 0, int Inputs = 1>
+struct ReduceOnly : FormulaBase<M, Inputs, Reference::kRunningMax> {
   using V = typename M::Value;
-  static constexpr bool kMaps = false;
-  static constexpr int kPerSlice = PerSlice;
+  static constexpr bool kMaps = false, kSecondMaximum = false;
+  static constexpr int kPerSlice = Read + Written, kReadPerSlice = Read;
+
+  using Factors = NoFactors;
+  static GRADOPS_INLINE Factors prepare(const V* /*inputs*/, const FormulaOptions&) { return {}; }
   template <class Second>
-  static GRADOPS_INLINE V magnitude(V x, Second) {
+  static GRADOPS_INLINE V magnitude(V x, Second, NoFactors = {}) {
     return x;
+  }
+  // The maximum of elements whose largest magnitude is given. A costly rising function is thus
+  // applied once, not to each element.
+  template <class Given>
+  static GRADOPS_INLINE V maximum_at(V magnitude, const Given&) {
+    return magnitude;
   }
 };
 
 // Instead of `term` and `finish`, such a formula defines
 //
 //   Factors prepare(inputs, label, options)   from its kPerSlice inputs, of which a null one is 1
-template <class M, int PerSlice>
-struct MapOnly : FormulaBase<M, 1, Reference::kNone> {
+template <class M, int PerSlice, int Inputs = 1>
+struct MapOnly : FormulaBase<M, Inputs, Reference::kNone> {
   static constexpr bool kReduces = false;
-  static constexpr int kPerSlice = PerSlice;
+  static constexpr int kPerSlice = PerSlice, kReadPerSlice = PerSlice;
 };
+
+// Adding 0 keeps the compiler from fusing the product with the subtraction of a rounded maximum,
+// which would leave the largest logit a gap.
+template <class V>
+GRADOPS_INLINE V rounded_product(V a, V b) {
+  return a * b + V{};
+}
+
+// log(1 + x), where x may be tiny.
+template <class M, class V>
+GRADOPS_INLINE V log_one_plus(V x) {
+  const V sum = x + 1;
+  // The quotient undoes the rounding of `sum`.
+  return sum == M::splat(1) ? x : M::exact_log(sum) * (x / (sum - 1));
+}
 
 // Writes the maximum, the sum of exponentials, and the result.
 template <class M>
@@ -94,28 +127,24 @@ struct CrossEntropyOf : ReduceOnly<M, 4> {
   static constexpr int kSideSums = kSmooths ? 3 : 1;
 
   static GRADOPS_INLINE V rescale(V from, V to) { return M::exp_of_gap(from - to); }
-  static GRADOPS_INLINE V term(V x, Class<M> of, V maximum) {
+  static GRADOPS_INLINE V add(V* sides, V x, Class<M> of, V maximum, NoFactors) {
     const V exponential = M::exp_of_gap(x - maximum);
-    return of.is_label ? M::splat(0) : exponential;
-  }
-  static GRADOPS_INLINE void add_sides(V* sides, V x, Class<M> of, V maximum) {
     sides[kLabelLogit] = of.is_label ? x : sides[kLabelLogit];
     if constexpr (kSmooths) {
       sides[kGaps] -= of.weight * (x - maximum);
       sides[kWeights] += of.weight;
     }
+    return of.is_label ? M::splat(0) : exponential;
   }
-  static GRADOPS_INLINE void raise_sides(V* sides, V from, V to) {
+  static GRADOPS_INLINE void raise_sides(V* sides, V, V rise, V) {
     if constexpr (kSmooths)
-      sides[kGaps] += sides[kWeights] == M::splat(0) ? M::splat(0) : sides[kWeights] * (to - from);
+      sides[kGaps] += sides[kWeights] == M::splat(0) ? M::splat(0) : sides[kWeights] * rise;
   }
 
   static GRADOPS_INLINE void conclude(V maximum, V others, const V* sides, Label<M> label,
                                       const FormulaOptions& options, V* outputs) {
     const V gap = sides[kLabelLogit] - maximum;
-    const V excess = others + (M::exp_of_gap(gap) - 1), sum = excess + 1;
-    // The quotient undoes the rounding of `sum`.
-    const V log_sum = sum == M::splat(1) ? excess : M::exact_log(sum) * (excess / (sum - 1));
+    const V excess = others + (M::exp_of_gap(gap) - 1), log_sum = log_one_plus<M>(excess);
     V loss = label.weight * (log_sum - gap);
     if constexpr (kSmooths) {
       loss = static_cast<Scalar>(options.class_share) * (sides[kGaps] + sides[kWeights] * log_sum) +

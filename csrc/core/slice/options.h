@@ -13,6 +13,11 @@ struct FormulaOptions {
   bool safe = false;           // a slice that is all -inf has probability 0
   // Of a smoothed label: the probability that its own class keeps, and what every class gets.
   double label_share = 1, class_share = 0;
+  // What a row's log-sum-exp and its entropy count for in a gradient.
+  double log_sum_share = 0, entropy_share = 0;
+  // A logit x is read as `scale * x`, or in a capped formula as `cap * tanh(scale * x)`.
+  double scale = 1, cap = 0;
+  double teacher_share = 0;  // of a mixture of two softmaxes
 };
 
 }  // namespace gradops

@@ -3,7 +3,8 @@
 
 #include <stdexcept>
 
-#include "core/slice/one_way_formulas.h"
+#include "core/slice/divergence_formulas.h"
+#include "core/slice/token_formulas.h"
 
 namespace gradops {
 
@@ -30,7 +31,16 @@ enum FormulaUse : uint8_t {
   X(LogSumExpGrad,        kOnSlices | kOnGroups)                  \
   X(CrossEntropy,         kOnSlices)                              \
   X(SmoothedCrossEntropy, kOnSlices)                              \
-  X(CrossEntropyGrad,     kOnSlices)
+  X(CrossEntropyGrad,     kOnSlices)                              \
+  X(TokenScores,          kOnSlices)                              \
+  X(CappedScores,         kOnSlices)                              \
+  X(SmoothedScores,       kOnSlices)                              \
+  X(CappedSmoothedScores, kOnSlices)                              \
+  X(TokenScoresGrad,      kOnSlices)                              \
+  X(CappedScoresGrad,     kOnSlices)                              \
+  X(KullbackLeibler,      kOnSlices)                              \
+  X(JensenShannon,        kOnSlices)                              \
+  X(DivergenceGrad,       kOnSlices)
 // clang-format on
 
 enum class Formula : uint8_t {
@@ -55,17 +65,16 @@ auto with_formula(Formula formula, Visitor&& visit) {
 
 // What a formula declares, for code that is compiled once for all formulas.
 struct FormulaTraits {
-  int inputs, per_slice, side_sums;
-  bool reduces, maps, writes_per_slice, labelled;
+  int inputs, per_slice, read_per_slice, side_sums;
+  bool reduces, maps, labelled;
 
   constexpr bool is_one_way() const { return !reduces || !maps; }
 
   template <template <class> class Functor>
   static constexpr FormulaTraits of() {
     using F = Functor<AnyMath>;
-    return {F::kInputs,  F::kPerSlice, F::kSideSums,
-            F::kReduces, F::kMaps,     F::kWritesSliceOutput || !F::kMaps,
-            F::kLabelled};
+    return {F::kInputs,  F::kPerSlice, F::kReadPerSlice, F::kSideSums,
+            F::kReduces, F::kMaps,     F::kLabelled};
   }
 
  private:

@@ -15,7 +15,7 @@ struct Operand {
   int64_t batch[kMaxBatchDims] = {};
 };
 
-constexpr int kMostPerSlice = 4;
+constexpr int kMostPerSlice = 6;
 
 // Each slice's label is the class of one of its elements, or `ignored`. Any other is an error.
 struct Labels {

@@ -60,8 +60,8 @@ const Box& Stager::open(const Region& region, std::optional<Range> groups) {
   box_.a = place(view_.a, elements_of(view_.a), a_, true);
   if (traits_.inputs == 2) box_.b = place(view_.b, elements_of(view_.b), b_, true);
   if (traits_.maps) box_.result = place(view_.result, elements_of(view_.result), result_, false);
-  const bool is_read = !traits_.writes_per_slice;
   for (int i = 0; i < traits_.per_slice; ++i) {
+    const bool is_read = i < traits_.read_per_slice;
     box_.per_slice[i] = is_read || groups || region.rows.begin == 0
                             ? place(view_.per_slice[i], slices_of(i), per_slice_[i], is_read)
                             : BoxOperand{};
@@ -76,7 +76,7 @@ void Stager::commit() {
     return operand.data != nullptr && operand.data == buffer.data();
   };
   if (is_staged(box_.result, result_)) copy(elements_of(view_.result), result_, false);
-  for (int i = 0; traits_.writes_per_slice && i < traits_.per_slice; ++i) {
+  for (int i = traits_.read_per_slice; i < traits_.per_slice; ++i) {
     if (is_staged(box_.per_slice[i], per_slice_[i])) copy(slices_of(i), per_slice_[i], false);
   }
 }

@@ -17,6 +17,7 @@ class OneWayKernels {
   using M = typename F::Math;
   using V = typename F::Value;
   using State = Partial<F>;
+  using Factors = typename F::Factors;
   static constexpr int N = M::kLanes, kValues = PartialSets<F>::kValues;
 
  public:
@@ -38,7 +39,8 @@ class OneWayKernels {
     State states[kMostColumns / N];
     const Rows rows(box, nullptr, 0);
     if (box.columns == 1) {
-      states[0] = reduce_along(box, rows, Slices{box, 0, 0, 1, true}.positions()[0]);
+      const Slices slice{box, 0, 0, 1, true};
+      states[0] = reduce_along(box, rows, slice.positions()[0], in_every_lane(slice.prepare(), 0));
     } else {
       reduce_across(box, rows, 0, states);
     }
@@ -54,7 +56,7 @@ class OneWayKernels {
 
  private:
   struct Rows {
-    const T* a;
+    const T *a, *b;
     T* result;
     int64_t count;
 
@@ -63,6 +65,7 @@ class OneWayKernels {
         return static_cast<T*>(of.data) + (offsets ? offsets[slab] * of.row : slab * of.slab);
       };
       a = start(box.a);
+      b = F::kInputs == 2 ? start(box.b) : nullptr;
       result = F::kMaps ? start(box.result) : nullptr;
       count = offsets ? offsets[slab + 1] - offsets[slab] : box.rows;
     }
@@ -97,15 +100,20 @@ class OneWayKernels {
       return {positions() != A{BoxLabels::kIgnored}, read(box.labels.weights),
               M::splat(static_cast<A>(box.labels.weight_sum))};
     }
-    auto prepare() const {
-      V inputs[F::kPerSlice];
-      for (int i = 0; i < F::kPerSlice; ++i) inputs[i] = read(box.per_slice[i]);
-      return F::prepare(inputs, label(), box.options);
+    Factors prepare() const {
+      V inputs[F::kPerSlice] = {};
+      for (int i = 0; i < F::kReadPerSlice; ++i) inputs[i] = read(box.per_slice[i]);
+      if constexpr (F::kMaps) {
+        return F::prepare(inputs, label(), box.options);
+      } else {
+        return F::prepare(inputs, box.options);
+      }
     }
     void conclude(const State& total) const {
       V outputs[F::kPerSlice];
       F::conclude(total.reference, total.sum, total.side_sums(), label(), box.options, outputs);
-      for (int i = 0; i < F::kPerSlice; ++i) write(box.per_slice[i], outputs[i]);
+      for (int i = F::kReadPerSlice; i < F::kPerSlice; ++i)
+        write(box.per_slice[i], outputs[i - F::kReadPerSlice]);
     }
   };
 
@@ -115,17 +123,22 @@ class OneWayKernels {
       visit(at, static_cast<int>(smaller(N, columns - at)));
   }
 
+  static GRADOPS_INLINE Factors in_every_lane(Factors factors, int lane) {
+    for (size_t i = 0; i < sizeof(factors) / sizeof(V); ++i)
+      vectors_in<V>(factors)[i] = M::splat(vectors_in<V>(factors)[i][lane]);
+    return factors;
+  }
+
   static void run_along(const Box& box, const int64_t* offsets, const Slices& slices) {
     const V positions = slices.positions();
+    const Factors factors = slices.prepare();
     if constexpr (F::kMaps) {
-      auto all = slices.prepare(), own = all;
       for (int lane = 0; lane < slices.count; ++lane) {
-        for (size_t i = 0; i < sizeof(all) / sizeof(V); ++i)
-          vectors_in<V>(own)[i] = M::splat(vectors_in<V>(all)[i][lane]);
+        const Factors own = in_every_lane(factors, lane);
         const Rows rows(box, offsets, slices.slab + lane);
-        for_each_along(box, rows.a, 0, rows.count, positions[lane],
+        for_each_along(box, rows, 0, rows.count, positions[lane],
                        [&rows, own](int64_t at, V x, auto of, auto count) {
-                         prefetch(rows.a + at + kAhead<T>);
+                         prefetch_inputs(rows, at + kAhead<T>);
                          prefetch_for_writing(rows.result + at + kAhead<T>);
                          store<N>(rows.result + at, F::map(x, of, own), count);
                        });
@@ -133,7 +146,8 @@ class OneWayKernels {
     } else {
       State all = State::empty();
       for (int lane = 0; lane < slices.count; ++lane) {
-        State own = reduce_along(box, Rows(box, offsets, slices.slab + lane), positions[lane]);
+        State own = reduce_along(box, Rows(box, offsets, slices.slab + lane), positions[lane],
+                                 in_every_lane(factors, lane));
         for (int i = 0; i < kValues; ++i)
           vectors_in<V>(all)[i] =
               M::lanes() == lane ? vectors_in<V>(own)[i] : vectors_in<V>(all)[i];
@@ -142,9 +156,15 @@ class OneWayKernels {
     }
   }
 
+  static GRADOPS_INLINE void prefetch_inputs(const Rows& rows, int64_t at) {
+    prefetch(rows.a + at);
+    if constexpr (F::kInputs == 2) prefetch(rows.b + at);
+  }
+
   template <class Visitor>
-  static GRADOPS_INLINE void for_each_along(const Box& box, const T* a, int64_t begin, int64_t size,
-                                            A position, Visitor visit) {
+  static GRADOPS_INLINE void for_each_along(const Box& box, const Rows& rows, int64_t begin,
+                                            int64_t size, A position, Visitor visit) {
+    const T *a = rows.a, *b = rows.b;
     const A* weights = static_cast<const A*>(box.labels.class_weights);
     V to_label = position - static_cast<A>(begin) - __builtin_convertvector(M::lanes(), V);
     for_each_vector<N>(size, [&](int64_t at, auto count) {
@@ -155,6 +175,8 @@ class OneWayKernels {
               Class<M>{to_label == 0, weighs ? load<N>(weights + begin + at, count) : M::splat(1)},
               count);
         to_label -= N;
+      } else if constexpr (F::kInputs == 2) {
+        visit(at, x, load<N>(b + begin + at, count), count);
       } else {
         visit(at, x, V{}, count);
       }
@@ -162,23 +184,25 @@ class OneWayKernels {
   }
 
   // The result is the same in every lane.
-  static GRADOPS_INLINE State reduce_along(const Box& box, const Rows& rows, A position) {
+  static GRADOPS_INLINE State reduce_along(const Box& box, const Rows& rows, A position,
+                                           const Factors factors) {
     // Short enough to stay in L1 between the two sweeps, and to keep rounding errors small.
     constexpr int64_t kPiece = 2048;
     State total = State::empty();
     for (int64_t done = 0; done < rows.count; done += kPiece) {
       const int64_t size = smaller(kPiece, rows.count - done);
       State piece = State::empty(), other = piece;
-      for_each_along(box, rows.a, done, size, position, [&](int64_t, V x, auto of, auto count) {
+      for_each_along(box, rows, done, size, position, [&](int64_t, V x, auto of, auto count) {
         // Two maxima, so that a step need not wait for the one before.
         std::swap(piece.reference, other.reference);
-        within(piece, count, [&](State& state) { state.preview(x, of); });
+        within(piece, count, [&](State& state) { state.preview(x, of, factors); });
       });
-      piece.reference =
-          M::fold(M::max(piece.reference, other.reference), [](V a, V b) { return M::max(a, b); });
-      for_each_along(box, rows.a, done, size, position, [&](int64_t at, V x, auto of, auto count) {
-        prefetch(rows.a + done + at + kPiece);
-        within(piece, count, [&](State& state) { state.add(x, of); });
+      piece.reference = largest(M::max(piece.reference, other.reference));
+      if constexpr (State::kSecondMaximum) piece.sides[0] = largest(piece.sides[0]);
+      piece.end_preview(factors);
+      for_each_along(box, rows, done, size, position, [&](int64_t at, V x, auto of, auto count) {
+        prefetch_inputs(rows, done + at + kPiece);
+        within(piece, count, [&](State& state) { state.add(x, of, factors); });
       });
       if (done == 0) {
         total = piece;
@@ -186,9 +210,19 @@ class OneWayKernels {
         total.merge(piece);
       }
     }
-    for (int i = 1; i < kValues; ++i)
-      vectors_in<V>(total)[i] = M::fold(vectors_in<V>(total)[i], [](V a, V b) { return a + b; });
+    total.sum = sum_of(total.sum);
+    if constexpr (F::kSideSums > 0) {
+      for (int i = State::kSecondMaximum; i < F::kSideSums; ++i)
+        total.sides[i] = sum_of(total.sides[i]);
+    }
     return total;
+  }
+
+  static GRADOPS_INLINE V largest(V lanes) {
+    return M::fold(lanes, [](V a, V b) { return M::max(a, b); });
+  }
+  static GRADOPS_INLINE V sum_of(V lanes) {
+    return M::fold(lanes, [](V a, V b) { return a + b; });
   }
 
   // Applies `step` to the first `count` lanes of `state`.
@@ -203,38 +237,46 @@ class OneWayKernels {
     }
   }
 
-  static GRADOPS_INLINE auto element_across(const Box& box, V positions, int64_t row) {
+  // The second argument for the elements of `row` from column `at` on.
+  template <class Count>
+  static GRADOPS_INLINE auto element_across(const Box& box, const Rows& rows, V positions,
+                                            int64_t row, int64_t at, Count count) {
     if constexpr (F::kLabelled) {
       const A* weights = static_cast<const A*>(box.labels.class_weights);
       return Class<M>{positions == static_cast<A>(row),
                       M::splat(F::kWeighsClasses && weights != nullptr ? weights[row] : 1)};
+    } else if constexpr (F::kInputs == 2) {
+      return load<N>(rows.b + row * box.b.row + at, count);
     } else {
       return V{};
     }
   }
 
-  static void read_positions(const Box& box, int64_t slab, V* positions) {
-    for_each_group_of_columns(box.columns, [&](int64_t column, int count) {
-      positions[column / N] = Slices{box, slab, column, count, false}.positions();
-    });
-  }
+  // What is known beforehand of each vector of a slab's columns.
+  struct Columns {
+    V positions[kMostColumns / N];
+    Factors factors[kMostColumns / N];
+
+    Columns(const Box& box, int64_t slab) {
+      for_each_group_of_columns(box.columns, [&](int64_t column, int count) {
+        const Slices slices{box, slab, column, count, false};
+        positions[column / N] = slices.positions();
+        factors[column / N] = slices.prepare();
+      });
+    }
+  };
 
   static void run_across(const Box& box, const Rows& rows, int64_t slab) {
     if constexpr (F::kMaps) {
-      V positions[kMostColumns / N];
-      read_positions(box, slab, positions);
-      typename F::Factors factors[kMostColumns / N];
-      for_each_group_of_columns(box.columns, [&](int64_t column, int count) {
-        factors[column / N] = Slices{box, slab, column, count, false}.prepare();
-      });
+      const Columns columns(box, slab);
       for (int64_t row = 0; row < rows.count; ++row) {
         const T* a = rows.a + row * box.a.row;
         T* result = rows.result + row * box.result.row;
         for_each_vector<N>(box.columns, [&](int64_t at, auto count) {
           prefetch(a + box.a.row + at);
           prefetch_for_writing(result + box.result.row + at);
-          const auto of = element_across(box, positions[at / N], row);
-          store<N>(result + at, F::map(load<N>(a + at, count), of, factors[at / N]), count);
+          const auto of = element_across(box, rows, columns.positions[at / N], row, at, count);
+          store<N>(result + at, F::map(load<N>(a + at, count), of, columns.factors[at / N]), count);
         });
       }
     } else {
@@ -249,8 +291,7 @@ class OneWayKernels {
   // Sums are grouped by step and by piece, to keep the rounding error of long slices small.
   static void reduce_across(const Box& box, const Rows& rows, int64_t slab, State* states) {
     constexpr int64_t kStepRows = 6, kPieceRows = 64 * kStepRows;
-    V positions[kMostColumns / N];
-    read_positions(box, slab, positions);
+    const Columns columns(box, slab);
     State recent[kMostColumns / N];
     const int64_t vectors = ceil_div(box.columns, N);
     for (int64_t top = 0; top == 0 || top < rows.count; top += kPieceRows) {
@@ -262,15 +303,18 @@ class OneWayKernels {
           const auto for_each_row = [&](auto visit) {
             for (int64_t row = first; row < end; ++row) {
               const T* a = rows.a + row * box.a.row + at;
-              visit(a, load<N>(a, count), element_across(box, positions[at / N], row));
+              visit(a, load<N>(a, count),
+                    element_across(box, rows, columns.positions[at / N], row, at, count));
             }
           };
-          State step = into[at / N], raised = step;
-          for_each_row([&](const T*, V x, auto of) { raised.preview(x, of); });
-          step.raise_max(raised.reference);
+          State step = into[at / N], raised = State::empty();
+          const Factors& factors = columns.factors[at / N];
+          for_each_row([&](const T*, V x, auto of) { raised.preview(x, of, factors); });
+          raised.end_preview(factors);
+          step.raise_to(raised);
           for_each_row([&](const T* a, V x, auto of) {
             prefetch(a + kStepRows * box.a.row);
-            step.add(x, of);
+            step.add(x, of, factors);
           });
           into[at / N] = step;
         });

@@ -15,10 +15,15 @@ __device__ __forceinline__ void team_merge(Partial<F> (&partials)[N], const Team
   if constexpr (Partial<F>::kTracksMax) {
 #pragma unroll
     for (int i = 0; i < N; ++i) values[i] = partials[i].reference;
-    team_reduce(values, team, scratch, V{F::kLowestMax},
-                [](V a, V b) { return F::Math::max(a, b); });
+    const auto larger_of = [](V a, V b) { return F::Math::max(a, b); };
+    team_reduce(values, team, scratch, V{F::kLowestMax}, larger_of);
 #pragma unroll
     for (int i = 0; i < N; ++i) partials[i].raise_max(values[i]);
+    if constexpr (Partial<F>::kSecondMaximum) {
+      values[0] = partials[0].sides[0];
+      team_reduce(values, team, scratch, V{F::kLowestMax}, larger_of);
+      partials[0].raise_second_max(values[0]);
+    }
   }
 #pragma unroll
   for (int i = 0; i < N; ++i) values[i] = partials[i].sum;
@@ -28,10 +33,10 @@ __device__ __forceinline__ void team_merge(Partial<F> (&partials)[N], const Team
   if constexpr (F::kSideSums > 0) {
     static_assert(N == 1);
 #pragma unroll
-    for (V& side : partials[0].sides) {
-      values[0] = side;
+    for (int i = Partial<F>::kSecondMaximum; i < F::kSideSums; ++i) {
+      values[0] = partials[0].sides[i];
       team_sum(values, team, scratch);
-      side = values[0];
+      partials[0].sides[i] = values[0];
     }
   }
 }

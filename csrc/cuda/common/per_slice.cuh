@@ -45,9 +45,9 @@ class SliceFacts {
   // a bit in `scalars` have one value for all. The operators see to that.
   __device__ __forceinline__ SliceFacts(const SliceView& view, int64_t offset, unsigned scalars) {
     if constexpr (F::kLabelled) label_ = static_cast<const int64_t*>(view.labels.of.data)[offset];
-    if constexpr (F::kMaps) {
+    if constexpr (F::kReadPerSlice > 0) {
 #pragma unroll
-      for (int i = 0; i < F::kPerSlice; ++i) {
+      for (int i = 0; i < F::kReadPerSlice; ++i) {
         // The first two are what the forward formula saved.
         const V* input = static_cast<const V*>(view.per_slice[i].data);
         inputs_[i] = i < 2              ? input[offset]
@@ -80,21 +80,26 @@ class SliceFacts {
   }
 
   __device__ __forceinline__ auto prepare(const SliceView& view) const {
-    return F::prepare(inputs_, label(view), view.options);
+    if constexpr (F::kMaps) {
+      return F::prepare(inputs_, label(view), view.options);
+    } else {
+      return F::prepare(inputs_, view.options);
+    }
   }
 
   // Returns the slice's share of a Summary.
   __device__ __forceinline__ SummaryShare<V> conclude(const SliceView& view,
                                                       const Partial<F>& total,
                                                       int64_t offset) const {
-    V outputs[F::kPerSlice];
+    constexpr int kWritten = F::kPerSlice - F::kReadPerSlice;
+    V outputs[kWritten];
     F::conclude(total.reference, total.sum, total.side_sums(), label(view), view.options, outputs);
 #pragma unroll
-    for (int i = 0; i < F::kPerSlice; ++i) {
-      V* output = static_cast<V*>(view.per_slice[i].data);
+    for (int i = 0; i < kWritten; ++i) {
+      V* output = static_cast<V*>(view.per_slice[F::kReadPerSlice + i].data);
       if (i < 2 || output != nullptr) output[offset] = outputs[i];
     }
-    return {{outputs[F::kPerSlice - 2], outputs[F::kPerSlice - 1]}};
+    return {{outputs[kWritten - 2], outputs[kWritten - 1]}};
   }
 
  private:

@@ -99,7 +99,7 @@ class BoxPlanner {
  private:
   bool stages_slice_input() const {
     const FormulaTraits traits = traits_of(view_.formula);
-    return traits.per_slice > 0 && !traits.writes_per_slice && !traits.is_one_way();
+    return traits.read_per_slice > 0 && !traits.is_one_way();
   }
 
   Axis fastest_axis(const Operand& operand) const {
@@ -111,7 +111,7 @@ class BoxPlanner {
   }
 
   int64_t elements_in(int bytes) const {
-    // A one-way formula has one input, and gains more from further blocks than from larger ones.
+    // A one-way formula gains more from further blocks than from larger ones.
     if (traits_of(view_.formula).is_one_way()) bytes = bytes * 3 / 4;
     return bytes / shrinkage_ /
            (input_count(view_) * size_of(view_.input_type) +

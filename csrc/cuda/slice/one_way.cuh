@@ -30,10 +30,11 @@ __global__ void __launch_bounds__(kOneWayRowThreads, sizeof(T) == 8 ? 2 : 3)
   if (!real) row = 0;
   const int64_t slice = row_start(view, view.per_slice[0], row);
   const SliceFacts<F> facts(view, slice, plan.scalars);
-  const int round_packs = kHeldPacks * team.size;
+  constexpr int kPacks = kHeldPacks / F::kInputs;
+  const int round_packs = kPacks * team.size;
   const auto hold = [&](int done) {
-    HeldRow<F, T, T, kHeldPacks> held(plan, team, row, int64_t{part} * plan.part_packs + done,
-                                      real ? min(plan.part_packs - done, round_packs) : 0);
+    HeldRow<F, T, T, kPacks> held(plan, team, row, int64_t{part} * plan.part_packs + done,
+                                  real ? min(plan.part_packs - done, round_packs) : 0);
     held.find_label(facts);
     return held;
   };
@@ -46,7 +47,7 @@ __global__ void __launch_bounds__(kOneWayRowThreads, sizeof(T) == 8 ? 2 : 3)
     if (plan.split.pass != Pass::kMap) {
 #pragma unroll 1
       for (int done = 0; done < plan.part_packs; done += round_packs) {
-        const Partial<F> round = hold(done).reduce();
+        const Partial<F> round = hold(done).reduce(facts.prepare(view));
         if (done == 0) {
           total[0] = round;
         } else {
@@ -74,6 +75,11 @@ __global__ void __launch_bounds__(kBoxThreads, sizeof(T) == 8 ? 4 : 7)
   T* result = place.in<T>(view, view.result);
   T* const xs = shared_at<T>(0) + (plan.ragged ? phase_of<N>(result) : 0);
   if (reads) stage_box<N, true>(plan.a, extents, place.in<const T>(view, view.a), xs);
+  // The second input's box is laid out as the first's, this many elements further on.
+  const int to_second = plan.b_at / static_cast<int>(sizeof(T));
+  if constexpr (F::kInputs == 2) {
+    if (reads) stage_box<N, true>(plan.b, extents, place.in<const T>(view, view.b), xs + to_second);
+  }
 
   const Team team = Team::of(plan.team_size, plan.team_stride);
   const int size_bits = __ffs(team.size) - 1, teams = kBoxThreads >> size_bits;
@@ -125,7 +131,11 @@ __global__ void __launch_bounds__(kBoxThreads, sizeof(T) == 8 ? 4 : 7)
 #pragma unroll
         for (int k = 0; k < kCount; ++k) {
           const int own = row + k * team.size;
-          visit(at[k * step], widen(x[k]), SliceFacts<F>::element(own == label, weights, own));
+          if constexpr (F::kInputs == 2) {
+            visit(at[k * step], widen(x[k]), widen(at[k * step + to_second]));
+          } else {
+            visit(at[k * step], widen(x[k]), SliceFacts<F>::element(own == label, weights, own));
+          }
         }
         at += kCount * step;
         row += kCount * team.size;
@@ -137,13 +147,14 @@ __global__ void __launch_bounds__(kBoxThreads, sizeof(T) == 8 ? 4 : 7)
       for (; left > 0; --left) rows_at_once(std::integral_constant<int, 1>{});
     };
 
+    const auto factors = facts.prepare(view);
     if constexpr (F::kMaps) {
-      const auto factors = facts.prepare(view);
       for_each_element([&](T& stored, V x, auto of) { narrow(F::map(x, of, factors), stored); });
     } else {
       Partial<F> total[1] = {Partial<F>::empty()};
-      for_each_element([&](T&, V x, auto of) { total[0].preview(x, of); });
-      for_each_element([&](T&, V x, auto of) { total[0].add(x, of); });
+      for_each_element([&](T&, V x, auto of) { total[0].preview(x, of, factors); });
+      total[0].end_preview(factors);
+      for_each_element([&](T&, V x, auto of) { total[0].add(x, of, factors); });
       if (!alone && !complete(total, plan.split, place.panel, place.part, team,
                               shared_at<V>(plan.scratch_at))) {
         return;
@@ -200,10 +211,12 @@ void launch_one_way(void (*kernel)(Plan), Grid grid, Plan plan, Context& context
 
 template <class F, class T>
 void run_one_way(const SliceView& view, Context& context) {
-  if (const ColumnPlan plan = plan_columns(view); plan.warps > 0) {
-    return launch_one_way<F>(one_way_columns_kernel<F, T>,
-                             {ceil_div(plan.warps, kColumnThreads / kWarp), kColumnThreads}, plan,
-                             context);
+  if constexpr (F::kPerSlice <= kMostColumnOperands) {
+    if (const ColumnPlan plan = plan_columns(view); plan.warps > 0) {
+      return launch_one_way<F>(one_way_columns_kernel<F, T>,
+                               {ceil_div(plan.warps, kColumnThreads / kWarp), kColumnThreads}, plan,
+                               context);
+    }
   }
   if (!suits_rows(view)) {
     const BoxPlan plan = plan_boxes(view, 1, context.most_shared_bytes());

@@ -48,6 +48,8 @@ struct RowPlan {
 };
 
 constexpr int kColumnThreads = 128, kStripColumns = 4 * kWarp;
+// A thread of that kernel has registers for this many operands of each of its slices.
+constexpr int kMostColumnOperands = 4;
 
 // For a one-way formula. Nothing is split.
 struct ColumnPlan {

@@ -25,8 +25,8 @@ constexpr int kLeastOneWayPacks = 24;
 constexpr int kLeastReducingBlocks = 2048;
 constexpr int kMostReducingRounds = 64;
 
-void cut_one_way(RowPlan& plan, int64_t packs) {
-  const int64_t round = int64_t{kOneWayRowThreads} * kHeldPacks;
+void cut_one_way(RowPlan& plan, int64_t packs, int64_t held) {
+  const int64_t round = kOneWayRowThreads * held;
   const int64_t rounds =
       traits_of(plan.view.formula).maps
           ? 1
@@ -39,7 +39,7 @@ void cut_one_way(RowPlan& plan, int64_t packs) {
       static_cast<int>(even_piece(packs, (is_whole ? kFreeRounds : rounds) * round, kWarp));
   plan.split.parts = static_cast<int>(ceil_div(packs, plan.part_packs));
   if (plan.split.parts > 1) plan.split.pass = Pass::kReduce;
-  const int64_t threads = ceil_div(even_piece(plan.part_packs, round), kHeldPacks);
+  const int64_t threads = ceil_div(even_piece(plan.part_packs, round), held);
   plan.block_threads = plan.team_size = static_cast<int>(round_up(threads, kWarp));
 }
 
@@ -74,7 +74,7 @@ RowPlan plan_rows(const SliceView& view, int most_cluster_blocks) {
   plan.b_aligned = view.b.along == 1 && lines_up(view, view.b);
 
   if (traits_of(view.formula).is_one_way() && packs > int64_t{kOneWayRowThreads} * held) {
-    cut_one_way(plan, packs);
+    cut_one_way(plan, packs, held);
     return plan;
   }
   const bool splits = packs > kMostRowThreads * held;

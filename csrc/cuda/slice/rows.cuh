@@ -105,10 +105,14 @@ class HeldRow {
     return Partial<F>::empty();
   }
 
-  __device__ __forceinline__ Partial<F> reduce() {
+  template <class Factors = NoFactors>
+  __device__ __forceinline__ Partial<F> reduce(const Factors& factors = {}) {
     Partial<F> partial = empty();
-    if constexpr (Partial<F>::kTracksMax) for_each([&](V x, auto y) { partial.preview(x, y); });
-    for_each([&](V x, auto y) { partial.add(x, y); });
+    if constexpr (Partial<F>::kTracksMax) {
+      for_each([&](V x, auto y) { partial.preview(x, y, factors); });
+      partial.end_preview(factors);
+    }
+    for_each([&](V x, auto y) { partial.add(x, y, factors); });
     return partial;
   }
 

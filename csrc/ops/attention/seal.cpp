@@ -2,8 +2,9 @@
 
 #include <torch/library.h>
 
+#include "ops/framework/cards.h"
+
 #ifdef GRADOPS_WITH_CUDA
-#include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAGuard.h>
 
 #include <array>
@@ -15,10 +16,6 @@ namespace {
 std::mutex seals_mutex;
 
 #ifdef GRADOPS_WITH_CUDA
-bool is_capturing() {
-  return c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
-}
-
 // It hangs on the tensor of the offsets, and so goes when that does.
 struct Seal final : c10::BackendMeta {
   struct Slot {

@@ -124,12 +124,13 @@ void run_on_copies(Formula formula, const FormulaOptions& options, SliceTensors 
   const Tensor result = tensors.result;
   if (traits.is_one_way()) {
     tensors.a = tensors.a.contiguous();
+    if (traits.inputs == 2) tensors.b = tensors.b.contiguous();
     if (traits.maps && !result.is_contiguous())
       tensors.result = at::empty(result.sizes(), result.options());
   } else {
     tensors.a = laid_out_like(tensors.a, result);
     tensors.b = laid_out_like(tensors.b, result);
-    if (!traits.writes_per_slice)
+    if (traits.read_per_slice > 0)
       tensors.per_slice[0] = laid_out_like(tensors.per_slice[0], result.narrow(dim, 0, 1));
   }
   run_slices(formula, options, tensors, dim, labels, summary);

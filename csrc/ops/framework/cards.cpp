@@ -3,6 +3,7 @@
 #include <torch/library.h>
 
 #ifdef GRADOPS_WITH_CUDA
+#include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAGuard.h>
 
 #include <array>
@@ -41,6 +42,14 @@ bool stands_in_on(c10::Device device) {
   TORCH_WARN_ONCE("torch_gradops has no code for the GPU ", device,
                   ", so PyTorch's and PyG's own code runs there. See `python -m torch_gradops`");
   return false;
+}
+
+bool is_capturing() {
+#ifdef GRADOPS_WITH_CUDA
+  return c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
+#else
+  return false;
+#endif
 }
 
 TORCH_LIBRARY_FRAGMENT(gradops, library) {

@@ -1,4 +1,4 @@
-// The arguments that cross-entropy and its gradient share, checked and made ready for the engine.
+// The targets of a loss and the weights of their classes, checked and made ready for the engine.
 #pragma once
 
 #include "ops/dense/slices.h"
@@ -11,24 +11,23 @@ inline c10::SymInt count_classes(const Tensor& input) {
   return input.dim() > 0 ? input.sym_size(class_dim(input)) : 0;
 }
 
-class ClassTargets {
- public:
-  // `input` may hold only some of `classes` classes.
-  ClassTargets(const Checks& check, const Tensor& input, const Tensor& target,
-               const std::optional<Tensor>& weight, int64_t ignore_index, double smoothing,
-               const c10::SymInt& classes);
+void check_smoothing(const Checks& check, double smoothing);
+// Returns an at::Reduction.
+int64_t reduction_named(const Checks& check, std::string_view name);
 
-  // `tensors` needs no labels. `tensors.a` holds the classes from `first_class` on.
-  void run(Formula formula, SliceTensors tensors, int64_t first_class = 0,
+struct ClassTargets {
+  Tensor target, weight;  // `weight` may be undefined
+  int64_t ignore_index;
+  c10::SymInt classes;  // of which the logits may hold only some
+
+  // `rows` has a target for each of its slices along `dim`.
+  void check(const Checks& check, Argument rows, int64_t dim) const;
+
+  // `tensors` needs no labels. `tensors.a` holds the classes from `first_class` on. Each class's
+  // weight is read if the options give the classes a share.
+  void run(const Checks& check, Formula formula, const FormulaOptions& options,
+           SliceTensors tensors, int64_t dim, int64_t first_class = 0,
            const Summary& summary = {}) const;
-
- private:
-  const Checks& check_;
-  const Tensor& target_;
-  Tensor weight_;
-  int64_t ignore_index_;
-  double smoothing_;
-  c10::SymInt classes_;
 };
 
 }  // namespace gradops

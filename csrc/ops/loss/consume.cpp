@@ -5,8 +5,9 @@
 
 #ifdef GRADOPS_WITH_CUDA
 #include <c10/cuda/CUDACachingAllocator.h>
-#include <c10/cuda/CUDAGraphsC10Utils.h>
 #endif
+
+#include "ops/framework/cards.h"
 
 namespace gradops {
 namespace {
@@ -20,7 +21,7 @@ bool is_ordinary_memory(const c10::DataPtr& memory) {
   auto& allocator = *c10::cuda::CUDACachingAllocator::get();
   // Only the native allocator can tell which memory is a CUDA graph's.
   if (allocator.name() != "native" || memory.get_deleter() != allocator.raw_deleter() ||
-      c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None) {
+      is_capturing()) {
     return false;
   }
   const auto address = reinterpret_cast<size_t>(memory.get());

@@ -13,12 +13,21 @@
 #include "ops/loss/class_targets.h"
 #include "ops/loss/consume.h"
 #include "ops/loss/losses.h"
+#include "ops/loss/row_losses.h"
+#include "ops/loss/token_losses.h"
 
 namespace gradops {
 namespace {
 
 using at::Reduction::Mean;
 using at::Reduction::None;
+
+FormulaOptions smoothed(double smoothing, const c10::SymInt& classes) {
+  FormulaOptions options;
+  options.label_share = 1 - smoothing;
+  options.class_share = smoothing / static_cast<double>(larger(classes.expect_int(), 1));
+  return options;
+}
 
 // Returns the loss, the two numbers for each slice that the gradient needs, and the sum of the
 // targets' weights, which is empty without a reduction. With `widens` the loss is not rounded to 16
@@ -30,8 +39,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> loss_kernel(const Tensor& input, cons
                                                        bool /*inplace_backward*/) {
   const Checks check("cross_entropy");
   const int64_t dim = class_dim(input);
-  const ClassTargets targets(check, input, target, weight, ignore_index, smoothing,
-                             input.dim() > 0 ? input.sym_size(dim) : 0);
+  const ClassTargets targets{target, weight.value_or(Tensor()), ignore_index, count_classes(input)};
+  targets.check(check, {"input", input}, dim);
+  check_smoothing(check, smoothing);
   const at::TensorOptions options = input.options().dtype(accumulation_dtype(input));
   const auto per_slice = [&] { return at::empty_symint(target.sym_sizes(), options); };
   const bool reduces = reduction != None;
@@ -43,8 +53,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> loss_kernel(const Tensor& input, cons
     const Tensor logits =
         input.size(dim) > 0 ? input : at::zeros_symint(per_slice_shape(input, dim), options);
     targets.run(
-        smoothing > 0 ? Formula::kSmoothedCrossEntropy : Formula::kCrossEntropy,
-        {logits, {}, {}, {maximum, excess, reduces ? Tensor() : loss}}, 0,
+        check, smoothing > 0 ? Formula::kSmoothedCrossEntropy : Formula::kCrossEntropy,
+        smoothed(smoothing, targets.classes),
+        {logits, {}, {}, {maximum, excess, reduces ? Tensor() : loss}}, dim, 0,
         reduces ? Summary{loss.data_ptr(), total.data_ptr(), reduction == Mean} : Summary{});
   } else if (has_work(loss)) {
     loss.fill_(reduction == Mean ? NAN : 0);
@@ -67,27 +78,22 @@ struct Gradient {
   // `result` may be `input`.
   void write(const Tensor& result, int64_t first_class, const c10::SymInt& classes) const {
     const Checks check("cross_entropy_grad");
-    const ClassTargets targets(check, input, target, weight, ignore_index, smoothing, classes);
+    const ClassTargets targets{target, weight.value_or(Tensor()), ignore_index, classes};
+    targets.check(check, {"input", input}, class_dim(input));
+    check_smoothing(check, smoothing);
     const c10::SymInt held = input.sym_size(class_dim(input));
     TORCH_CHECK(first_class >= 0 && held + first_class <= classes, check.op,
                 ": input has more classes than there are");
-    const Tensor total = divisor.value_or(Tensor());
-    for (const Argument given :
-         {Argument{"grad", grad}, {"maximum", maximum}, {"excess", excess}, {"divisor", total}}) {
-      if (!given.tensor.defined()) continue;
-      check.strided(given);
-      check.floating(given);
-      const bool is_saved = &given.tensor == &maximum || &given.tensor == &excess;
-      if (is_saved || given.tensor.dim() > 0) check.shape(given, target.sym_sizes());
-      check.same_device(given, {"input", input});
-    }
+    const PerRow each{check, {"input", input}, target.sym_sizes()};
+    const SliceTensors tensors{
+        input,
+        {},
+        result,
+        {each.saved({"maximum", maximum}), each.saved({"excess", excess}),
+         each.upstream({"grad", grad}), each.upstream({"divisor", divisor.value_or(Tensor())})}};
     if (!has_work(result)) return;
-    const auto exact = [type = accumulation_dtype(input)](const Tensor& tensor) {
-      return !tensor.defined() || tensor.scalar_type() == type ? tensor : tensor.to(type);
-    };
-    targets.run(Formula::kCrossEntropyGrad,
-                {input, {}, result, {exact(maximum), exact(excess), exact(grad), exact(total)}},
-                first_class);
+    targets.run(check, Formula::kCrossEntropyGrad, smoothed(smoothing, classes), tensors,
+                class_dim(input), first_class);
   }
 
   // These are differentiable.
@@ -177,9 +183,7 @@ Tensors loss_jvp(const Call& call, const Tensors& tangents) {
 
 template <int kWeight>
 Tensors refuse_learned_weight(c10::ArrayRef<c10::IValue> arguments) {
-  TORCH_CHECK(!is_tracked(arguments[kWeight]),
-              "cross_entropy: weight is a tensor that autograd follows, but would get no gradient. "
-              "Detach it");
+  refuse_tracked(Checks("cross_entropy"), {"weight", tensor_in(arguments[kWeight])});
   return {};
 }
 
@@ -236,17 +240,22 @@ const Derivative kGradientDerivative{"GradopsCrossEntropyGradBackward",
 
 Tensor cross_entropy_grad(const Tensor& grad, const Tensor& input, const Tensor& target,
                           const OptionalTensor& weight, int64_t ignore_index,
-                          std::string_view reduction, double smoothing) {
+                          std::string_view reduction, double smoothing, double logit_scale,
+                          std::optional<double> softcap, double z_loss) {
+  if (logit_scale != 1 || softcap || z_loss != 0) {
+    return scaled_cross_entropy_grad(grad, input, target, weight, ignore_index, reduction,
+                                     smoothing, logit_scale, softcap, z_loss);
+  }
   const Checks check("cross_entropy_grad");
-  TORCH_CHECK_VALUE(reduction == "none" || reduction == "mean" || reduction == "sum", check.op,
-                    ": reduction must be 'none', 'mean' or 'sum', but is '", reduction, "'");
-  const ClassTargets checked(check, input, target, weight, ignore_index, smoothing,
-                             count_classes(input));
+  const int64_t reduces = reduction_named(check, reduction);
+  ClassTargets{target, weight.value_or(Tensor()), ignore_index, count_classes(input)}.check(
+      check, {"input", input}, class_dim(input));
+  check_smoothing(check, smoothing);
   check.strided({"grad", grad});
-  check.shape({"grad", grad}, reduction == "none" ? target.sym_sizes() : c10::SymIntArrayRef());
+  check.shape({"grad", grad}, reduces == None ? target.sym_sizes() : c10::SymIntArrayRef());
   const auto [loss, maximum, excess, total] =
       kLoss(input.detach(), target, weight, ignore_index, at::Reduction::Sum, 0, true, false);
-  const OptionalTensor divisor = reduction == "mean" ? OptionalTensor(total) : std::nullopt;
+  const OptionalTensor divisor = reduces == Mean ? OptionalTensor(total) : std::nullopt;
   return Gradient{grad, input, target, weight, maximum, excess, divisor, ignore_index, smoothing}();
 }
 
@@ -268,11 +277,12 @@ TORCH_LIBRARY_FRAGMENT(gradops, library) {
          "maximum, Tensor excess, Tensor? divisor, int ignore_index, float label_smoothing, int "
          "first_class, SymInt? classes) -> Tensor",
          gradient_kernel, kGradientDerivative);
-  define_composite(library,
-                   "cross_entropy_grad(Tensor grad, Tensor input, Tensor target, Tensor? "
-                   "weight=None, *, int ignore_index=-100, str reduction=\"mean\", float "
-                   "label_smoothing=0.) -> Tensor",
-                   cross_entropy_grad);
+  define_composite(
+      library,
+      "cross_entropy_grad(Tensor grad, Tensor input, Tensor target, Tensor? "
+      "weight=None, *, int ignore_index=-100, str reduction=\"mean\", float "
+      "label_smoothing=0., float logit_scale=1., float? softcap=None, float z_loss=0.) -> Tensor",
+      cross_entropy_grad);
 }
 
 }  // namespace gradops

@@ -9,6 +9,7 @@
 #include "ops/framework/operators.h"
 #include "ops/loss/logsumexp_derivatives.h"
 #include "ops/loss/losses.h"
+#include "ops/loss/row_losses.h"
 
 namespace gradops {
 namespace {
@@ -39,18 +40,14 @@ Tensor logsumexp_grad_kernel(const Tensor& grad, const Tensor& input, const Tens
   check.strided({"input", input});
   check.floating({"input", input});
   dim = check.dim(dim, {"input", input});
-  const auto exact = [&](Argument given) {
-    check.strided(given);
-    check.floating(given);
-    check.shape(given, per_slice_shape(input, dim));
-    check.same_device(given, {"input", input});
-    return given.tensor.to(accumulation_dtype(input));
-  };
-  const Tensor upstream = exact({"grad", grad});
+  const c10::SymDimVector shape = per_slice_shape(input, dim);
+  const PerRow each{check, {"input", input}, shape};
+  const Tensor upstream = each.saved({"grad", grad});
   Tensor result = at::empty_like(input);
-  run_slices(Formula::kLogSumExpGrad, {},
-             {input, {}, result, {exact({"maximum", maximum}), exact({"sum", sum}), upstream}},
-             dim);
+  run_slices(
+      Formula::kLogSumExpGrad, {},
+      {input, {}, result, {each.saved({"maximum", maximum}), each.saved({"sum", sum}), upstream}},
+      dim);
   return result;
 }
 

@@ -1,0 +1,180 @@
+#include "ops/head/chunks.h"
+
+#include <ATen/Context.h>
+#include <ATen/ops/addmm.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/mm.h>
+#include <ATen/ops/zeros.h>
+#include <torch/version.h>
+
+#include <algorithm>
+
+#include "ops/framework/cards.h"
+
+namespace gradops {
+namespace {
+
+// cuBLAS is several times as slow on rows of logits that are not aligned.
+constexpr int64_t kAlignedClasses = 64;
+// Every chunk reads the whole weight and updates the sum of its gradient, so chunks are large.
+constexpr int64_t kMostChunkRows = 4096, kMostChunkBytes = 1'200'000'000, kTileRows = 128;
+
+int64_t rows_per_chunk(int64_t rows, int64_t row_bytes) {
+  const int64_t fitting = std::clamp<int64_t>(kMostChunkBytes / row_bytes, 1, kMostChunkRows);
+  const int64_t multiple = fitting < kTileRows ? 1 : kTileRows;
+  return smaller(rows, even_piece(rows, fitting / multiple * multiple, multiple));
+}
+
+// Whether PyTorch can add a product of such 16-bit matrices to a float32 one.
+bool has_widening_product(const Tensor& matrix) {
+  constexpr bool kIsRecent = TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 11;
+  if (!kIsRecent || !matrix.is_cuda()) return false;
+  return matrix.scalar_type() == at::kHalf ? !at::globalContext().allowFP16AccumulationCuBLAS()
+                                           : card_of(matrix.device()).multiplies_bfloat16();
+}
+
+// sum += a @ b, or sum = a @ b if `is_first`. `sum` is in the accumulation type.
+void add_product(Tensor sum, const Tensor& a, const Tensor& b, bool is_first) {
+  const int kept = is_first ? 0 : 1;
+  if (a.scalar_type() != sum.scalar_type() && has_widening_product(a)) {
+    at::addmm_out(sum, sum, a, b, sum.scalar_type(), kept, 1);
+  } else if (a.scalar_type() == at::kBFloat16) {
+    // Rounding each term once costs no more than rounding their sum. float16 lacks the range.
+    is_first ? sum.copy_(a.mm(b)) : sum.add_(a.mm(b));
+  } else {
+    sum.addmm_(wide(a), wide(b), kept);
+  }
+}
+
+}  // namespace
+
+std::string Head::schema() {
+  return c10::str("Tensor input, Tensor linear_weight, Tensor? linear_bias, ", Scoring::kSchema,
+                  ", Tensor[] rows");
+}
+
+Head Head::in(Values slots) {
+  return {slots[kHeadInput].toTensor(), slots[kHeadWeight].toTensor(), tensor_in(slots[kHeadBias]),
+          Scoring::in(slots.slice(kHeadParts)), slots[kSlots - 1].toTensorVector()};
+}
+
+Stack Head::slots(Values rest) const {
+  Stack all = scoring.between({input, weight, bias}, {rows});
+  all.insert(all.end(), rest.begin(), rest.end());
+  return all;
+}
+
+void Head::check() const {
+  const Checks check = scoring.checks();
+  const Argument hidden{"input", input}, matrix{"linear_weight", weight};
+  check.strided(hidden);
+  check.floating(hidden);
+  TORCH_CHECK(input.dim() > 0, check.op, ": input must have a dim of features, but is 0-D");
+  check.strided(matrix);
+  check.rank(matrix, 2);
+  check.shape(matrix, {classes(), input.sym_size(-1)});
+  check.same_dtype(matrix, hidden);
+  check.same_device(matrix, hidden);
+  if (!bias.defined()) return;
+  check.strided({"linear_bias", bias});
+  check.shape({"linear_bias", bias}, classes());
+  check.same_dtype({"linear_bias", bias}, hidden);
+  check.same_device({"linear_bias", bias}, hidden);
+}
+
+Tensors allocate_head_gradients(const Head& head, uint32_t wanted) {
+  Tensors gradients;
+  for (const Tensor* part : {&head.input, &head.weight, &head.bias}) {
+    const bool is_wanted = part->defined() && (wanted & positions(gradients.size())) != 0;
+    const at::ScalarType type =
+        gradients.empty() ? head.input.scalar_type() : accumulation_dtype(head.input);
+    const c10::SymInt nothing = 0;
+    gradients.push_back(
+        at::empty_symint(is_wanted ? part->sym_sizes() : c10::SymIntArrayRef(nothing),
+                         head.input.options().dtype(type)));
+  }
+  return gradients;
+}
+
+Tensor HeadChunks::Chunk::part_of(const Tensor& per_row) const {
+  return per_row.defined() && per_row.dim() > 0 ? per_row.narrow(0, first, input.size(0)) : per_row;
+}
+
+HeadChunks::HeadChunks(const Head& head, uint32_t wanted)
+    : head_(head),
+      wanted_(head.bias.defined() ? wanted : wanted & ~positions(kHeadBias)),
+      rows_(head.rows.empty() ? Tensor() : head.rows[0]),
+      input_(head.input.reshape({head.scoring.target.numel(), head.input.size(-1)})),
+      targets_(walked(head.scoring.target.reshape(-1)).to(at::kLong)),
+      gradients_(allocate_head_gradients(head, wanted)) {
+  // The odd classes at the end get small products of their own, which spares a padded weight.
+  const int64_t classes = head.weight.size(0), odd = classes % kAlignedClasses;
+  if (odd > 0) blocks_.emplace_back(classes - odd, odd);
+  if (classes > odd) blocks_.emplace_back(0, classes - odd);
+  const bool has_products = targets_.numel() > 0 && classes > 0;
+  if (rows_.defined() || !has_products) gradients_[kHeadInput].zero_();
+  if (!has_products) gradients_[kHeadWeight].zero_();
+  gradients_[kHeadBias].zero_();
+}
+
+Tensor HeadChunks::walked(const Tensor& per_row) const {
+  if (!per_row.defined() || per_row.dim() == 0) return per_row;
+  return rows_.defined() ? per_row.reshape(-1).index_select(0, rows_) : per_row.reshape(-1);
+}
+
+Tensor HeadChunks::unwalked(const Tensor& values) const {
+  Tensor all = at::empty(head_.scoring.target.sizes(), values.options());
+  rows_.defined() ? all.zero_().view(-1).index_copy_(0, rows_, values) : all.view(-1).copy_(values);
+  return all;
+}
+
+void HeadChunks::walk(c10::function_ref<void(const Chunk&)> visit) {
+  const int64_t rows = targets_.numel(), classes = head_.weight.size(0);
+  if (rows == 0 || classes == 0) return;
+  const int64_t pitch = round_up(classes, kAlignedClasses);
+  const int64_t most = rows_per_chunk(rows, pitch * input_.element_size());
+  const Tensor room = at::empty({most, pitch}, input_.options()).narrow(1, 0, classes);
+  for (int64_t first = 0; first < rows; first += most) {
+    const int64_t count = smaller(most, rows - first);
+    Chunk chunk{first,
+                rows_.defined() ? input_.index_select(0, rows_.narrow(0, first, count))
+                                : input_.narrow(0, first, count),
+                room.narrow(0, 0, count), head_.scoring};
+    chunk.scoring.target = chunk.part_of(targets_);
+    compute_logits(chunk);
+    visit(chunk);
+    add_gradients(chunk);
+  }
+}
+
+void HeadChunks::compute_logits(const Chunk& chunk) const {
+  for (const auto& [first, size] : blocks_) {
+    Tensor logits = chunk.logits.narrow(1, first, size);
+    const Tensor weight = head_.weight.narrow(0, first, size).t();
+    head_.bias.defined()
+        ? at::addmm_out(logits, head_.bias.narrow(0, first, size), chunk.input, weight)
+        : at::mm_out(logits, chunk.input, weight);
+  }
+}
+
+void HeadChunks::add_gradients(const Chunk& chunk) {
+  const auto wants = [&](HeadPart part) { return (wanted_ & positions(part)) != 0; };
+  Tensor of_input;
+  for (const auto& [first, size] : blocks_) {
+    const Tensor grad = chunk.logits.narrow(1, first, size),
+                 weight = head_.weight.narrow(0, first, size);
+    if (wants(kHeadInput))
+      of_input = of_input.defined() ? of_input.addmm_(grad, weight) : grad.mm(weight);
+    if (wants(kHeadWeight))
+      add_product(gradients_[kHeadWeight].narrow(0, first, size), grad.t(), chunk.input,
+                  chunk.first == 0);
+  }
+  if (wants(kHeadBias))
+    gradients_[kHeadBias].add_(chunk.logits.sum(0, false, accumulation_dtype(input_)));
+  if (!wants(kHeadInput)) return;
+  Tensor all = gradients_[kHeadInput].view(input_.sizes());
+  rows_.defined() ? all.index_copy_(0, chunk.part_of(rows_), of_input)
+                  : chunk.part_of(all).copy_(of_input);
+}
+
+}  // namespace gradops

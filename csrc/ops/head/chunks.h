@@ -1,0 +1,70 @@
+// Walks the logits of a linear layer a few thousand rows at a time, and never holds them whole.
+#pragma once
+
+#include "ops/loss/token_scores.h"
+
+namespace gradops {
+
+// The differentiable arguments of a head, and their gradients, in this order.
+enum HeadPart : uint8_t { kHeadInput, kHeadWeight, kHeadBias, kHeadParts };
+
+// The operators of a head begin with these arguments.
+struct Head {
+  static constexpr size_t kSlots = kHeadParts + Scoring::kSlots + 1;
+  static std::string schema();
+
+  Tensor input, weight, bias;
+  Scoring scoring;
+  // Empty, or one tensor with the numbers of the rows that are not ignored. As a list it is not a
+  // saved tensor, so a checkpoint's two passes need not agree on it.
+  Tensors rows;
+
+  static Head in(Values slots);
+  Stack slots(Values rest = {}) const;
+  // Checks the three parts.
+  void check() const;
+  c10::SymInt classes() const { return weight.sym_size(0); }
+};
+
+// Any tensor with a value for each row is here a vector over the rows that are walked.
+class HeadChunks {
+ public:
+  struct Chunk {
+    int64_t first;
+    Tensor input, logits;
+    Scoring scoring;
+
+    // A 0-D or undefined tensor stays.
+    Tensor part_of(const Tensor& per_row) const;
+  };
+
+  // `wanted` has a bit for each part whose gradient the chunks will add up.
+  HeadChunks(const Head& head, uint32_t wanted);
+
+  const Tensor& targets() const { return targets_; }
+  Tensor walked(const Tensor& per_row) const;
+  // Back in the shape of the targets, with zeros for the other rows.
+  Tensor unwalked(const Tensor& values) const;
+
+  // Each visit must leave the logits' gradient in their place, if any gradient is wanted.
+  void walk(c10::function_ref<void(const Chunk&)> visit);
+
+  // Those of the weight and the bias are not rounded to 16 bits. One that is not wanted is empty.
+  Tensors gradients() const { return gradients_; }
+
+ private:
+  void compute_logits(const Chunk& chunk) const;
+  void add_gradients(const Chunk& chunk);
+
+  const Head& head_;
+  uint32_t wanted_;
+  Tensor rows_, input_, targets_;
+  // The first class and the size of each run of classes that gets products of its own.
+  c10::SmallVector<std::pair<int64_t, int64_t>, 2> blocks_;
+  Tensors gradients_;
+};
+
+// The gradients of a head's parts, with nothing written.
+Tensors allocate_head_gradients(const Head& head, uint32_t wanted);
+
+}  // namespace gradops
