@@ -81,12 +81,14 @@ def prepare_plans(tensors: list[Tensor]) -> None:
 
 
 def may_exceed_int32(size: int) -> bool:
-    """An exported program must hold for every size, so it can't go by the example's."""
-    if is_exporting():
-        from torch.fx.experimental.symbolic_shapes import statically_known_true
+    """An exported program must hold for every size, and a compiled one for any that data gives."""
+    if not torch.compiler.is_compiling():
+        return size >= 1 << 31
+    from torch.fx.experimental.symbolic_shapes import guard_or_true, statically_known_true
 
+    if is_exporting():
         return not statically_known_true(size < 1 << 31)
-    return size >= 1 << 31
+    return guard_or_true(size >= 1 << 31)
 
 
 def build_arrays(
@@ -119,7 +121,7 @@ def build_arrays(
         )
     options = rows, cols, compressed, loops, check, op, row_name, col_name
     added = 1 if loops is None else loops + 1
-    wide = is_exporting() and may_exceed_int32(col.shape[0] + rows + cols + added)
+    wide = torch.compiler.is_compiling() and may_exceed_int32(col.shape[0] + rows + cols + added)
     arrays: list[Tensor] = _build(row, col, *options, not is_recorded(), wide)
     if not check:
         return arrays

@@ -95,7 +95,6 @@ def test_autocast_gives_pygs_dtypes(name, device):
 
 @pytest.mark.parametrize("name", [*FUSED_WHOLE, "EdgeConv", "PNAConv", "AGNNConv", "RGCNConv"])
 def test_compiled(name, device):
-    """PyG's own normalisations have shapes that depend on the data."""
     stock, arguments = built(name, Inputs(device))
     ours = tg.convert(copy.deepcopy(stock))
     torch.compiler.reset()
@@ -106,6 +105,33 @@ def test_compiled(name, device):
     torch.testing.assert_close(results(compiled, arguments), results(stock, arguments))
     expected = "fused" if name in FUSED_WHOLE else "partly fused"
     assert tg.report(ours)[0].status == expected
+
+
+class WithoutLoops(torch.nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x, edge_index):
+        return self.layer(x, edge_index[:, edge_index[0] != edge_index[1]])
+
+
+@pytest.mark.parametrize(
+    "name", "GCNConv SAGEConv GENConv EdgeConv AGNNConv GATConv GATv2Conv TransformerConv".split()
+)
+def test_traced_with_a_number_of_edges_that_depends_on_data(name, device):
+    stock = WithoutLoops(built(name, Inputs(device))[0])
+    ours = tg.convert(copy.deepcopy(stock))
+    torch.compiler.reset()
+    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
+    for nodes, edges in ((12, 60), (15, 71)):
+        inputs = Inputs(device, nodes=nodes, edges=edges)
+        arguments = inputs("x"), inputs("index")
+        torch.testing.assert_close(results(compiled, arguments), results(stock, arguments))
+    exported = torch.export.export(ours, arguments).module()
+    torch.testing.assert_close(exported(*arguments), stock(*arguments))
+    loops_alone = arguments[0], arguments[1][:1].repeat(2, 1)
+    torch.testing.assert_close(exported(*loops_alone), stock(*loops_alone))
 
 
 def test_the_docs_have_the_reports_table(pyg):

@@ -134,6 +134,7 @@ ALIKE = {
     "module": lambda self, x_j: self.lin(x_j),
     "helper": lambda self, x_j: helper(x_j),
     "type": lambda self, x_j: x_j if isinstance(x_j, Tensor) else 0 * x_j,
+    "hasattr": lambda self, x_j: x_j if hasattr(x_j, "grad_fn") else -x_j,
     "Function": lambda self, x_j: Doubled.apply(x_j),
     "detach": lambda self, x_j, w: x_j.detach() * w.view(-1, 1),
     "random": lambda self, x_j: F.dropout(x_j, 0.5),
@@ -271,6 +272,47 @@ def test_x_may_be_changed_in_place_afterwards(pyg, device, aggr):
     stock, ours = twins(pyg, device, FUSED["view"], aggr)
     given = arguments(device)
     assert_same(step(residual(ours), *given), step(residual(stock), *given))
+
+
+@pytest.mark.parametrize("aggr", ["max", "softmax"])
+@pytest.mark.parametrize("write", [lambda e: e.zero_(), lambda e: e.copy_(e.flip(0))])
+def test_an_unseen_write_to_edge_features_is_never_silent(pyg, aggr, write):
+    layer = tg.convert(pyg.nn.GENConv(WIDTH, WIDTH, aggr=aggr).double())
+    x, index, _, edge = arguments("cpu")
+    out = layer(x.requires_grad_(), index, edge)
+    write(edge.data)
+    with pytest.raises(RuntimeError, match="edge features changed before its backward pass"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize("step_name", ["message", "aggregate"])
+def test_a_step_that_changes_the_index_in_place(pyg, device, step_name):
+    def message(self, x_j, index):
+        index[:9] = 2
+        return x_j
+
+    def aggregate(self, inputs, index, dim_size):
+        index[:9] = 2
+        return pyg.utils.scatter(inputs, index, 0, dim_size)
+
+    def forward(self, x, edge_index):
+        return self.propagate(edge_index.clone(), x=x)
+
+    methods = {"forward": forward, step_name: locals()[step_name]}
+    kind = type(f"Layer{next(NUMBERS)}", (pyg.nn.MessagePassing,), methods)
+    x, index = arguments(device)[:2]
+    torch.testing.assert_close(tg.convert(kind())(x.detach(), index), kind()(x.detach(), index))
+
+
+def test_a_size_by_position_and_a_call_that_passes_nothing(pyg, device):
+    class Sized(pyg.nn.MessagePassing):
+        def forward(self, x, edge_index):
+            return x if edge_index is None else self.propagate(edge_index, (NODES, NODES), x=x)
+
+    x, index = arguments(device)[:2]
+    pair = Sized(), tg.convert(Sized())
+    assert_runs_as(*pair, "fused", x, index)
+    assert_runs_as(*pair, "stock", x, None)
 
 
 def test_a_hand_written_attention(pyg, device):

@@ -1,6 +1,7 @@
 """What PyG's common layers take, and what programs do around them."""
 
 import copy
+import inspect
 import io
 import pickle
 import threading
@@ -80,7 +81,9 @@ def test_gcns_known_values(pyg, device, options, loop, layout, second):
 def test_cached_keeps_the_first_graph(pyg, device, name):
     pair = twins(pyg, device, name, cached=True)
     for _ in range(3):
-        assert_fused(pair, draw(device, NODES, WIDTH).detach(), edges(device))
+        assert_like_pyg(pair, draw(device, NODES, WIDTH).detach(), edges(device))
+    # What SGConv keeps is the result of its message passing.
+    assert status_of(pair[1]) == {"GCNConv": "fused", "SGConv": "stock"}[name]
 
 
 def test_what_one_layer_caches_is_its_own(pyg, device):
@@ -177,6 +180,21 @@ def test_gen(pyg, device, options, has_edges):
 def test_the_values_of_an_adjacency_are_weights(pyg, device, name, layout):
     matrix = adjacency(edges(device), draw(device, EDGES).detach().sigmoid(), layout)
     assert_fused(twins(pyg, device, name), draw(device, NODES, WIDTH), matrix)
+
+
+def test_layers_share_a_coo_adjacency(pyg, device):
+    convs = [(pyg.nn.SAGEConv(WIDTH, 4), "x, a -> x"), (pyg.nn.GCNConv(4, 3), "x, a -> x")]
+    pair = with_copy(pyg.nn.Sequential("x, a", convs).to(device, torch.float64))
+    matrix = adjacency(edges(device), draw(device, EDGES).detach().abs(), torch.sparse_coo)
+    assert_like_pyg(pair, draw(device, NODES, WIDTH), matrix)
+
+
+@pytest.mark.parametrize("name", ["GCNConv", "GATConv"])
+def test_forward_shows_its_parameters_to_any_kind_of_look(pyg, name):
+    forward = tg.convert(getattr(pyg.nn, name)(2, 2)).forward
+    stock = inspect.unwrap(forward.__func__)
+    assert inspect.getfullargspec(forward) == inspect.getfullargspec(stock)
+    assert inspect.getargs(forward.__code__) == inspect.getargs(stock.__code__)
 
 
 def test_learned_values_of_an_adjacency(pyg, device):

@@ -1,6 +1,7 @@
 """What a converted module carries, and how the methods of its class come to look for that."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from types import FunctionType
 from typing import TypeVar, cast
@@ -17,6 +18,8 @@ class Mark:
     """Pickles name a subclass of this, and hold nothing of it."""
 
     outcome: Outcome | None = None
+    # That of the last compilation. Compiled code leaves none when it runs.
+    compiled: Outcome | None = None
 
     def __init__(self) -> None:
         # What `recalled` found in the last call that a checkpoint may repeat.
@@ -61,7 +64,8 @@ def note(mark: Mark, status: str, reason: str) -> None:
 def _note_while_compiling(frame: "torch._dynamo.comptime.ComptimeContext") -> None:
     mark = frame.get_local("mark")._i_will_not_complain_if_bc_breaks_VariableTracker()
     texts = [frame.get_local(name).as_python_constant() for name in ("status", "reason")]
-    mark.realize().value.outcome = Outcome(*texts)  # type: ignore[attr-defined]
+    real = mark.realize().value  # type: ignore[attr-defined]
+    real.outcome = real.compiled = Outcome(*texts)
 
 
 def passing_for(stock: FunctionType, wrapper: Callable[..., Found]) -> Callable[..., Found]:
@@ -73,6 +77,21 @@ def passing_for(stock: FunctionType, wrapper: Callable[..., Found]) -> Callable[
     # Dynamo keeps its cache, and its limit on recompiling, for each code object. TorchScript
     # compiles the stock source, and looks its names up in the globals of the wrapper.
     code = wrapper.__code__.replace(co_name=stock.__qualname__.replace(".", "_"))
-    return functools.wraps(stock)(
-        FunctionType(code, stock.__globals__, closure=wrapper.__closure__)
-    )
+    inner = FunctionType(code, stock.__globals__, closure=wrapper.__closure__)
+    if stock.__name__ == "forward":
+        inner = _with_parameters_of(stock, inner)
+    vars(inner)["__signature__"] = inspect.signature(stock)
+    return functools.wraps(stock)(inner)
+
+
+def _with_parameters_of(stock: FunctionType, function: FunctionType) -> FunctionType:
+    """Programs read the code object of a `forward` to learn whether it takes, say, edge weights."""
+    found = inspect.signature(stock, follow_wrapped=False).parameters.values()
+    bare = [p.replace(annotation=p.empty, default=p.empty) for p in found]
+    passed = ", ".join(f"{p}={p}" if p.kind is p.KEYWORD_ONLY else str(p) for p in bare)
+    name, scope = function.__code__.co_name, dict[str, Callable[..., FunctionType]]()
+    source = f"def make(_run):\n def forward{inspect.Signature(bare)}: return _run({passed})\n"
+    exec(compile(source + " return forward", f"<{name}>", "exec"), stock.__globals__, scope)
+    made = scope["make"](function)
+    made.__defaults__, made.__kwdefaults__ = stock.__defaults__, stock.__kwdefaults__
+    return made

@@ -45,7 +45,9 @@ std::tuple<Tensor, Tensor, Tensor> other_side(const Pattern& side, const c10::Sy
 }  // namespace
 
 std::optional<Tensor> Pattern::order() const {
-  return arrays_[2].sym_numel() == 0 ? std::nullopt : std::optional(arrays_[2]);
+  // A length that depends on data is that of the entries.
+  const bool is_absent = TORCH_GUARD_OR_FALSE(arrays_[2].sym_numel().sym_eq(0));
+  return is_absent ? std::nullopt : std::optional(arrays_[2]);
 }
 
 bool Pattern::has_columns() const { return arrays_.size() == 2 * kSideArrays; }
@@ -80,10 +82,15 @@ void Pattern::check(const Checks& check, Argument model, int trailing) const {
     check.index_vector({"pattern", array}, model);
     fits &= array.is_contiguous();
   }
+  // What a trace can't tell yet is checked when it runs.
+  const auto may_be = [](const c10::SymInt& size, const c10::SymInt& other) {
+    return TORCH_GUARD_OR_TRUE(size.sym_eq(other));
+  };
   for (size_t side = 0; fits && side < arrays_.size(); side += kSideArrays) {
-    const c10::SymInt ordered = arrays_[side + 2].sym_size(0);
-    fits = arrays_[side].sym_size(0) > (entries() > 0 ? 1 : 0) &&
-           arrays_[side + 1].sym_size(0) == entries() && (ordered == 0 || ordered == entries());
+    const c10::SymInt bounds = arrays_[side].sym_size(0), ordered = arrays_[side + 2].sym_size(0);
+    fits = (TORCH_GUARD_OR_TRUE(bounds.sym_gt(1)) || (may_be(bounds, 1) && may_be(entries(), 0))) &&
+           may_be(arrays_[side + 1].sym_size(0), entries()) &&
+           (may_be(ordered, entries()) || may_be(ordered, 0));
   }
   TORCH_CHECK(fits, check.op, ": pattern must be the `tensors` of a Pattern, but is a list of ",
               arrays_.size(), " tensors that don't fit together");

@@ -31,10 +31,10 @@ def _graphs_among(arguments: Iterable[object]) -> Iterator[Tensor]:
 
 
 class Call:
-    # The targets of the edges whose messages are being passed, and the pattern of those edges.
-    targets: tuple[Tensor, Pattern] | None = None
-    # How many calls of PyG's utilities have run our kernels.
-    rerouted = 0
+    # The targets of the edges whose messages are being passed, their pattern and their version.
+    targets: tuple[Tensor, Pattern, int] | None = None
+    # How many calls of PyG's utilities have run our kernels, on messages and on an adjacency.
+    reductions = products = 0
 
     def __init__(self, layer: MessagePassing, arguments: Iterable[object], is_pygs: bool) -> None:
         self.layer, self.arguments = layer, arguments
@@ -123,5 +123,5 @@ def run_as_call(
     mark = layer._gradops_passing
     if mark is not None:
         # A compiled part of this call has left an outcome of its own.
-        mark.outcome = _merged(call.outcomes) if call.outcomes else mark.outcome or _NO_MESSAGES
+        mark.outcome = _merged(call.outcomes or [mark.compiled or _NO_MESSAGES])
     return result

@@ -192,20 +192,25 @@ def drive(
     doubt = reason_for_stock() if call is None else call.reason_for_stock
     steps: Steps | str | None = doubt or found.obstacle
     edges = arguments[0] if arguments else given.get("edge_index")
-    if steps is None and len(arguments) > 1:
+    # In the general driver, `size` is second.
+    is_sized = len(arguments) == 2 and driver.collected is None and "size" not in given
+    if steps is None and len(arguments) > 1 + is_sized:
         steps = "its arguments are not given by name"
     if steps is None:
-        steps = _steps(layer, driver, edges, given, found, call)
+        named = {**given, "size": arguments[1]} if is_sized else given
+        steps = _steps(layer, driver, edges, named, found, call)
 
     if isinstance(steps, str):
-        before = 0 if call is None else call.rerouted
+        before = (0, 0) if call is None else (call.reductions, call.products)
         with utilities.selecting_in_order(None, None if doubt else edges):
             result = driver.stock(layer, *arguments, **given)
         outcome = Outcome("stock", steps)
         if call is not None:
             call.forget_patterns()
-            if call.rerouted > before:
-                is_product = steps.startswith("its message_and_aggregate")
+            is_product = steps.startswith("its message_and_aggregate")
+            if call.reductions > before[0]:
+                outcome = Outcome("partly fused", steps)
+            elif call.products > before[1]:
                 outcome = FUSED if is_product else Outcome("partly fused", steps)
     else:
         outer = None if call is None else call.targets

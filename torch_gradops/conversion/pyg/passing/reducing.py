@@ -117,14 +117,19 @@ def can_fuse(message: LazyMessage, reducer: Reducer) -> bool:
     return has_heads and reducer.reduction == SUM and edge is None and not relu and not shift
 
 
+def rereads_messages(message: LazyMessage, reducer: Reducer) -> bool:
+    """Whether the backward pass computes them again, from `x` and the edge features."""
+    weights = message.form.weights
+    return reducer.reduction > MEAN or (weights is not None and weights.requires_grad)
+
+
 def fuse(message: LazyMessage, reducer: Reducer) -> Tensor:
     """Reduces the messages without computing them."""
     given, dim, arrays = message.x, message.node_dim, message.pattern._tensors
     dtype, edge, relu, shift, weights = message.form
     dtype = reducer.dtype_for(dtype, given.device) if reducer.reduction >= SOFTMAX else dtype
     x = given if given.dtype is dtype else given.to(dtype)
-    learns_weights = weights is not None and weights.requires_grad
-    is_saved = reducer.reduction > MEAN or learns_weights or (relu and edge is None)
+    is_saved = rereads_messages(message, reducer) or (relu and edge is None)
     if is_saved and x is given and torch.is_grad_enabled() and not torch.compiler.is_compiling():
         # PyG saves only what it gathered, so a program may go on to change `x` in place.
         x = x.clone()

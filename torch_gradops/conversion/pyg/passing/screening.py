@@ -22,7 +22,7 @@ Path = tuple[str, str]
 _PURE_ATTRIBUTES = frozenset(
     "add device dim dtype mul relu reshape shape sigmoid size to unsqueeze view".split()
 )
-_PURE_FUNCTIONS = (F.relu, torch.relu, torch.add, torch.mul, torch.sigmoid, hasattr)
+_PURE_FUNCTIONS = (F.relu, torch.relu, torch.add, torch.mul, torch.sigmoid)
 _UNSEEN_OPCODES = ("RESUME", "NOP", "NOT_TAKEN", "PRECALL", "PUSH_NULL", "EXTENDED_ARG")
 _HARMLESS_OPCODES = re.compile(
     "BINARY_|BUILD_(SLICE|STRING|TUPLE)|COMPARE_OP|CONVERT_VALUE|COPY$|DUP_TOP|FORMAT_|JUMP_|"
@@ -86,7 +86,7 @@ def _paths_in(code: CodeType) -> tuple[Path, ...] | None:
     if code.co_argcount == 0 or getattr(code, "co_exceptiontable", None):
         return None
     text = _without_own_calls(_text_of(code), code)
-    text = re.sub(r"<self \.\w+ None is|(?<=@hasattr )<self(?= constant call2)", "other", text)
+    text = re.sub(r"<self \.\w+ None is|@hasattr <self constant call2", "other", text)
     starts = r"(?:<(?=self(?!\S))|@)(\w+)(?: \.(\w+))?"
     paths = tuple(dict.fromkeys(re.findall(starts, text)))
     for word in re.sub(starts, "other", text).split():

@@ -16,6 +16,7 @@ from torch_gradops.conversion.pyg.passing.lazy import Form, LazyMessage, compute
 from torch_gradops.conversion.pyg.passing.nodes import Nodes
 from torch_gradops.conversion.pyg.passing.screening import is_inert, takes_lazy_messages
 from torch_gradops.conversion.pyg.passing.signatures import Signature
+from torch_gradops.conversion.pyg.passing.watching import watched
 
 OWN_MESSAGE = Outcome("partly fused", "its own message runs on gathered features")
 OWN_AGGREGATION = Outcome("partly fused", "its own aggregation runs on the messages")
@@ -35,7 +36,10 @@ class Steps:
     ) -> None:
         self.layer, self.signature, self.edges, self.nodes = layer, signature, edges, nodes
         self.pattern, self.values, self.call = pattern, passed, call
-        self.outcome = FUSED
+        self.outcome, self.version = FUSED, utilities.version_of(edges)
+
+    def _is_same_graph(self) -> bool:
+        return self.version == utilities.version_of(self.edges)
 
     def update_edges(self) -> object:
         self._gather(is_lazy=False)
@@ -57,7 +61,7 @@ class Steps:
         arguments = self._arguments(0)
         with utilities.selecting_in_order(type(layer).message, self.edges):
             messages = layer.message(**arguments)
-        outs = self._reduce(messages, reducers)
+        outs = self._reduce(messages, reducers) if self._is_same_graph() else []
         if not outs:
             self.outcome = OWN_AGGREGATION
             out = layer.aggregate(computed(messages), **self._arguments(1))
@@ -70,7 +74,8 @@ class Steps:
     def _reduce(self, messages: object, reducers: list[reducing.Reducer]) -> list[Tensor]:
         if isinstance(messages, LazyMessage) and messages.can_be_fused():
             if all([reducing.can_fuse(messages, each) for each in reducers]):
-                return [reducing.fuse(messages, each) for each in reducers]
+                held = [*self.values.values()]
+                return [watched(reducing.fuse(messages, r), messages, r, held) for r in reducers]
         self.outcome = OWN_MESSAGE
         src, dim = computed(messages), self.layer.node_dim
         if not is_floating(src) or not -src.dim() <= dim < src.dim():
@@ -108,7 +113,7 @@ class Steps:
                 index = targets_and_sources(edges)[int(of_sources)]
             else:
                 index = edges[int(of_sources != (self.layer.flow == "source_to_target"))]
-            if not of_sources:
+            if not of_sources and self._is_same_graph():
                 utilities.group_by(index, self.pattern, self.call)
             self.values[name] = index
         return self.values[name]  # type: ignore[return-value]

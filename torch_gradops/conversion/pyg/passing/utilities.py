@@ -41,10 +41,15 @@ def adds_in_any_order(tensor: Tensor) -> bool:
     return tensor.is_cuda
 
 
+def version_of(index: Tensor) -> int:
+    """It tells whether a layer's own step has changed the graph in place."""
+    return 0 if torch.compiler.is_compiling() or index.is_inference() else index._version
+
+
 def group_by(index: Tensor, pattern: Pattern, call: Call | None) -> None:
     """Tells the utilities that `index` holds the rows of the pattern's entries."""
     if call is not None:
-        call.targets = index, pattern
+        call.targets = index, pattern, version_of(index)
     else:
         index._gradops_pattern = pattern  # type: ignore[attr-defined]
 
@@ -55,7 +60,7 @@ def _groups(src: object, index: object, dim: object, count: object) -> Pattern |
     if torch.compiler.is_compiling():
         known = getattr(index, "_gradops_pattern", None)
     elif call is not None and call.targets is not None and call.targets[0] is index:
-        known = call.targets[1]
+        known = call.targets[1] if call.targets[2] == version_of(index) else None
     if (call is None and known is None) or not (is_floating(src) and isinstance(index, Tensor)):
         return None
     if type(dim) is not int or not -src.dim() <= dim < src.dim() or src.device != index.device:
@@ -65,7 +70,7 @@ def _groups(src: object, index: object, dim: object, count: object) -> Pattern |
     if known is None or not isinstance(count, (int, torch.SymInt)) or known.shape[0] != count:
         known = None if call is None else _sorted(index, count)
     if call is not None and known is not None:
-        call.rerouted += 1
+        call.reductions += 1
     return known
 
 
@@ -104,9 +109,10 @@ def _softmax(
     offsets, _, order = groups._tensors[:3]
     # By `ptr`, PyG gives zeros for a group of `-inf`.
     options = dim % src.dim(), False, ptr is not None
-    return as_pygs(
-        _grouped_softmax(src, offsets, None, order if len(order) else None, *options), src
-    )
+    # A compiled pattern always has an order, whose length may depend on data.
+    is_ordered = torch.compiler.is_compiling() or len(order) > 0
+    result = _grouped_softmax(src, offsets, None, order if is_ordered else None, *options)
+    return as_pygs(result, src)
 
 
 def _spmm(stock: Stock, src: Tensor, other: Tensor, reduce: str) -> Tensor:
@@ -120,8 +126,9 @@ def _spmm(stock: Stock, src: Tensor, other: Tensor, reduce: str) -> Tensor:
     if (src.dtype, src.device, src.shape[1]) != (other.dtype, other.device, other.shape[0]):
         return stock(src, other, reduce)
     pattern = call.pattern_of(src, src.shape[1], src.shape[0], False)
-    call.rerouted += 1
-    form = Form(other.dtype, weights=values(src).unsqueeze(1))
+    call.products += 1
+    # A copy, because PyG marks a COO adjacency as coalesced, which counts as changing it.
+    form = Form(other.dtype, weights=values(src).unsqueeze(1).clone())
     return fuse(LazyMessage(pattern, other, 0, True, form), Reducer(_REDUCTIONS[reduce]))
 
 
