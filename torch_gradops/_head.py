@@ -42,7 +42,7 @@ def linear_cross_entropy(
     The result is float32, or float64 for float64 inputs.
     """
     # A rank's gradients depend on the other ranks' sums, and so wait for the backward pass.
-    recomputes = is_distributed(input)
+    recomputes = is_distributed(input) or is_distributed(linear_weight)
     if recomputes:
         target, weight = replicated_beside(input, target), replicated_beside(input, weight)
     options = ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss, recomputes

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from functools import partial
 
 import head_oracles
 import pytest
@@ -186,6 +187,22 @@ def test_every_label_ignored(reduction, device, dtype):
             )
 
 
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("route", ["dropped", "computed", "composed"])
+def test_an_ignored_row_may_hold_nan(route, reduction, device):
+    (x, w, _), target = head((6,), 4, 70, device, torch.float64)
+    x[2], target[2] = 0, -100
+    grad = [x.new_ones(6 if reduction == "none" else ())]
+    oracle = partial(head_oracles.linear_cross_entropy, target=target, reduction=reduction)
+    _, expected = results_and_gradients(oracle, [x, w], grad)
+    x[2] = math.nan
+    leaves = x.requires_grad_(), w.requires_grad_()
+    with FlopCounterMode(display=False) if route == "computed" else contextlib.nullcontext():
+        loss = tg.linear_cross_entropy(x, w, target, reduction=reduction)
+        actual = torch.autograd.grad(loss, leaves, grad, create_graph=route == "composed")
+    torch.testing.assert_close(actual, expected)
+
+
 def products_of(step):
     """The rows, inner sizes and columns of the matrix products, multiplied and summed."""
     with torch.profiler.profile(
@@ -276,7 +293,7 @@ def test_autocast_keeps_the_class_weights_exact(device):
 def test_bad_arguments_are_named(function):
     x, w, target = torch.zeros(2, 4, requires_grad=True), torch.zeros(3, 4), torch.tensor([0, 1])
     for arguments, options, kind, words in (
-        ((x, w.T, target), {}, RuntimeError, r"linear_weight has shape \[4, 3\]"),
+        ((x, w.T, target), {}, RuntimeError, r"linear_weight has .* \[classes, 4\]"),
         ((x, w[0], target), {}, RuntimeError, "linear_weight must be 2-D"),
         ((x, w.double(), target), {}, RuntimeError, "linear_weight is Double"),
         ((x, w, target[:1]), {}, RuntimeError, r"target has shape \[1\]"),

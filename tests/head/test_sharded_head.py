@@ -141,6 +141,36 @@ def a_frozen_weight_without_a_bias(mesh):
 
 
 @check
+def compiled(mesh):
+    x, teacher, weight = draw(mesh, (6, 7)), draw(mesh, (6, 7)), draw(mesh, (7, 7))
+    target = targets(x, 7)
+
+    def losses(x, weight, teacher):
+        return (
+            *tg.token_log_probs(x, target, return_entropy=True),
+            tg.cross_entropy(x, target),
+            tg.cross_entropy(x, target, softcap=2.0),
+            tg.softmax_divergence(x, teacher, beta=0.5),
+            tg.linear_cross_entropy(x, weight, target),
+        )
+
+    expected = derivatives(partial(losses, teacher=teacher), [x, weight])
+    for of_x, of_weight in ((Shard(1), Shard(0)), (Shard(0), Replicate())):
+        whole = torch.compile(losses, backend="aot_eager", fullgraph=True)
+        function = partial(whole, teacher=spread(mesh, teacher, of_x))
+        actual = derivatives(function, [spread(mesh, x, of_x), spread(mesh, weight, of_weight)])
+        for pair in zip(actual, expected, strict=True):
+            assert_same(*pair)
+
+
+@check
+def a_sharded_weight_beside_plain_rows_is_refused(mesh):
+    x, weight = draw(mesh, (2, 3)).requires_grad_(), spread(mesh, draw(mesh, (4, 3)), Shard(0))
+    with pytest.raises(TypeError, match="both DTensor and plain"):
+        tg.linear_cross_entropy(x, weight, targets(x, 4))
+
+
+@check
 def a_bad_target_raises_on_every_rank(mesh):
     if mesh.device_type == "cpu":
         x, weight = draw(mesh, (2, 3)), draw(mesh, (4, 3))

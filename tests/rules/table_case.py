@@ -45,7 +45,8 @@ class Case:
 
     def formula(self, operands):
         """A sparse operand has a gradient only at its stored entries."""
-        given = {n: strided(self.arguments[n].detach()) for n in self.operands} | operands
+        inert = [n for n in self.entry.inert if torch.is_tensor(self.arguments[n])]
+        given = {n: strided(self.arguments[n].detach()) for n in self.operands + inert} | operands
         for name in self.operands:
             if self.arguments[name].layout != torch.strided:
                 given[name] = given[name] * self.draw.stored

@@ -6,7 +6,6 @@ from typing import NamedTuple, overload
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from torch_gradops._rules.dtensor import Outline, Slices
 
@@ -40,9 +39,12 @@ class Logits(Slices):
     def __init__(self, model: DTensor | Outline, dim: int = -1) -> None:
         super().__init__(model, dim)
         self.classes = self.shape[self.dim]
-        place = compute_local_shape_and_global_offset(self.shape, self.mesh, self.placements)
-        self.count = place[0][self.dim]
-        self.first = place[1][self.dim] if self.count > 0 else 0
+        # Each cut is that of `torch.chunk`. DTensor's own helper can't be traced.
+        self.first, self.count = 0, self.classes
+        for cut in self.cuts:
+            size = (self.count + self.mesh.size(cut) - 1) // self.mesh.size(cut)
+            before = min(size * self.mesh.get_local_rank(cut), self.count)
+            self.first, self.count = self.first + before, min(size, self.count - before)
         self.everywhere: list[Placement] = [Replicate()] * self.mesh.ndim
         self.like_target = [
             Shard(p.dim - (p.dim > self.dim)) if isinstance(p, Shard) else p for p in self.per_slice

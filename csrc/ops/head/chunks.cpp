@@ -72,7 +72,9 @@ void Head::check() const {
   TORCH_CHECK(input.dim() > 0, check.op, ": input must have a dim of features, but is 0-D");
   check.strided(matrix);
   check.rank(matrix, 2);
-  check.shape(matrix, {classes(), input.sym_size(-1)});
+  TORCH_SYM_CHECK(weight.sym_size(1).sym_eq(input.sym_size(-1)), check.op,
+                  ": linear_weight has shape ", weight.sym_sizes(),
+                  ", but must have shape [classes, ", input.sym_size(-1), "]");
   check.same_dtype(matrix, hidden);
   check.same_device(matrix, hidden);
   if (!bias.defined()) return;
@@ -80,6 +82,10 @@ void Head::check() const {
   check.shape({"linear_bias", bias}, classes());
   check.same_dtype({"linear_bias", bias}, hidden);
   check.same_device({"linear_bias", bias}, hidden);
+}
+
+Tensor counted_rows(const Tensor& input, const Scoring& scoring) {
+  return input.masked_fill(scoring.target.to(at::kLong).eq(scoring.ignore_index).unsqueeze(-1), 0);
 }
 
 Tensors allocate_head_gradients(const Head& head, uint32_t wanted) {
@@ -159,6 +165,9 @@ void HeadChunks::compute_logits(const Chunk& chunk) const {
 
 void HeadChunks::add_gradients(const Chunk& chunk) {
   const auto wants = [&](HeadPart part) { return (wanted_ & positions(part)) != 0; };
+  const Tensor input = wants(kHeadWeight) && !rows_.defined()
+                           ? counted_rows(chunk.input, chunk.scoring)
+                           : chunk.input;
   Tensor of_input;
   for (const auto& [first, size] : blocks_) {
     const Tensor grad = chunk.logits.narrow(1, first, size),
@@ -166,7 +175,7 @@ void HeadChunks::add_gradients(const Chunk& chunk) {
     if (wants(kHeadInput))
       of_input = of_input.defined() ? of_input.addmm_(grad, weight) : grad.mm(weight);
     if (wants(kHeadWeight))
-      add_product(gradients_[kHeadWeight].narrow(0, first, size), grad.t(), chunk.input,
+      add_product(gradients_[kHeadWeight].narrow(0, first, size), grad.t(), input,
                   chunk.first == 0);
   }
   if (wants(kHeadBias))

@@ -64,6 +64,9 @@ class HeadChunks {
   Tensors gradients_;
 };
 
+// With zeros in the ignored rows, whose NaN would otherwise reach the weight's gradient.
+Tensor counted_rows(const Tensor& input, const Scoring& scoring);
+
 // The gradients of a head's parts, with nothing written.
 Tensors allocate_head_gradients(const Head& head, uint32_t wanted);
 

@@ -58,7 +58,8 @@ Tensors composed_head_gradients(const Head& head, const Tensors& scores, const T
   Tensors gradients(kHeadParts);
   if ((wanted & positions(kHeadInput)) != 0) gradients[kHeadInput] = grad.matmul(head.weight);
   if ((wanted & positions(kHeadWeight)) != 0)
-    gradients[kHeadWeight] = as_matrix(grad).t().mm(as_matrix(head.input));
+    gradients[kHeadWeight] =
+        as_matrix(grad).t().mm(as_matrix(counted_rows(head.input, head.scoring)));
   if ((wanted & positions(kHeadBias)) != 0) gradients[kHeadBias] = as_matrix(grad).sum(0);
   return gradients;
 }
