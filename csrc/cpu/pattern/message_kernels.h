@@ -258,6 +258,8 @@ class MessageKernels {
       if (kIsSoftmax) prefetch_later<kVectors>(grads.mean, entry, first);
       if (!kPlain && in.edge.base != nullptr) prefetch_later<kVectors>(in.edge, entry, first);
       if (in.weights.base != nullptr) prefetch_later<1>(in.weights, entry, 0);
+      if (!kPlain && grads.edge_grad.base != nullptr)
+        prefetch_later<kVectors>(grads.edge_grad, entry, first);
       const A scale = grads.inverse_count.base != nullptr ? *grads.inverse_count.at(entry) : 1;
 #pragma GCC unroll 4
       for (int i = 0; i < kVectors; ++i) {
