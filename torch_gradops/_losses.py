@@ -80,8 +80,17 @@ def cross_entropy(
     if inplace_backward and input.is_cpu:
         _guard_is_shared()
     return _scripted.cross_entropy(
-        *(input, target, weight, ignore_index, reduction, label_smoothing, dtype, inplace_backward),
-        *(logit_scale, softcap, z_loss),
+        input,
+        target,
+        weight,
+        ignore_index,
+        reduction,
+        label_smoothing,
+        dtype,
+        inplace_backward,
+        logit_scale,
+        softcap,
+        z_loss,
     )
 
 

@@ -19,7 +19,7 @@ Tensors PerRow::allocate(size_t count) const {
 }
 
 Tensor PerRow::saved(Argument given) const {
-  if (given.tensor.defined()) check.shape(given, shape);
+  if (given.tensor.defined() && given.tensor.dim() == 0) check.shape(given, shape);
   return upstream(given);
 }
 
