@@ -3,9 +3,9 @@
 //
 //   add(m, t), merge(other, t)
 //   result(t)
-//   slopes(share, m, row, t, ...)   the gradients that one message gives itself and t, where
-//   `share`
-//                                   is the gradient of the result divided by the row's `total`
+//   slopes(share, m, row, t, ...)   the gradients that one message gives itself and t
+//
+// `share` is the gradient of the result divided by the row's `total`.
 #pragma once
 
 #include "core/common.h"

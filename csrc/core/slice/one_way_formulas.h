@@ -26,8 +26,7 @@ struct Label {
 
 // Instead of `finish` and `map`, such a formula defines
 //
-//   void conclude(reference, sum, sides, label, options, outputs)   the per-slice operands it
-//   writes
+//   void conclude(reference, sum, sides, label, options, outputs)   its written per-slice operands
 //
 // With kSideSums it keeps that many more sums. Instead of `term`, it then defines
 //

@@ -65,6 +65,11 @@ Stack Head::slots(Values rest) const {
 }
 
 void Head::check() const {
+  check_parts();
+  scoring.check({"input", input}, classes());
+}
+
+void Head::check_parts() const {
   const Checks check = scoring.checks();
   const Argument hidden{"input", input}, matrix{"linear_weight", weight};
   check.strided(hidden);

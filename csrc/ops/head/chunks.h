@@ -21,7 +21,8 @@ struct Head {
 
   static Head in(Values slots);
   Stack slots(Values rest = {}) const;
-  // Checks the three parts.
+  void check_parts() const;
+  // Checks the scoring too, for a head that holds all the classes.
   void check() const;
   c10::SymInt classes() const { return weight.sym_size(0); }
 };

@@ -37,7 +37,6 @@ Tensors linear_loss_kernel(Values arguments) {
   const Head head = Head::in(arguments);
   const Argument input{"input", head.input};
   head.check();
-  head.scoring.check(input, head.classes());
   const Checks check = head.scoring.checks();
   const EntropyTerms terms = terms_in(arguments, head);
   TORCH_CHECK_VALUE(terms.reduction != at::Reduction::None, check.op,
@@ -108,7 +107,6 @@ Head head_for(const Tensor& input, const Tensor& weight, const OptionalTensor& b
               Scoring scoring) {
   Head head{input, weight, bias.value_or(Tensor()), std::move(scoring)};
   head.check();
-  head.scoring.check({"input", input}, head.classes());
   const Tensor& target = head.scoring.target;
   if (at::areAnyTensorSubclassLike({input, weight, target}) || (target.is_cuda() && is_capturing()))
     return head;

@@ -11,7 +11,6 @@ Tensors linear_scores_kernel(Values arguments) {
   const Head head = Head::in(arguments);
   const Argument input{"input", head.input};
   head.check();
-  head.scoring.check(input, head.classes());
   const Checks check = head.scoring.checks();
   if (head.input.is_meta())
     return PerRow{check, input, head.scoring.target.sym_sizes()}.allocate(kRowScores);
@@ -35,7 +34,7 @@ Tensors recomputed_gradients(const Head& head, ScoresUpstream upstream, uint32_t
 
 Tensors linear_scores_grad_kernel(Values arguments) {
   const Head head = Head::in(arguments);
-  head.check();
+  head.check_parts();
   const auto upstream = ScoresUpstream::checked(arguments.slice(Head::kSlots), head.scoring,
                                                 {"input", head.input}, head.classes());
   const auto wanted = static_cast<uint32_t>(arguments.back().toInt());

@@ -22,6 +22,15 @@ namespace {
 using at::Reduction::Mean;
 using at::Reduction::None;
 
+ClassTargets checked_targets(const Checks& check, const Tensor& input, const Tensor& target,
+                             const OptionalTensor& weight, int64_t ignore_index, double smoothing,
+                             const c10::SymInt& classes) {
+  ClassTargets targets{target, weight.value_or(Tensor()), ignore_index, classes};
+  targets.check(check, {"input", input}, class_dim(input));
+  check_smoothing(check, smoothing);
+  return targets;
+}
+
 FormulaOptions smoothed(double smoothing, const c10::SymInt& classes) {
   FormulaOptions options;
   options.label_share = 1 - smoothing;
@@ -39,9 +48,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> loss_kernel(const Tensor& input, cons
                                                        bool /*inplace_backward*/) {
   const Checks check("cross_entropy");
   const int64_t dim = class_dim(input);
-  const ClassTargets targets{target, weight.value_or(Tensor()), ignore_index, count_classes(input)};
-  targets.check(check, {"input", input}, dim);
-  check_smoothing(check, smoothing);
+  const ClassTargets targets =
+      checked_targets(check, input, target, weight, ignore_index, smoothing, count_classes(input));
   const at::TensorOptions options = input.options().dtype(accumulation_dtype(input));
   const auto per_slice = [&] { return at::empty_symint(target.sym_sizes(), options); };
   const bool reduces = reduction != None;
@@ -78,9 +86,8 @@ struct Gradient {
   // `result` may be `input`.
   void write(const Tensor& result, int64_t first_class, const c10::SymInt& classes) const {
     const Checks check("cross_entropy_grad");
-    const ClassTargets targets{target, weight.value_or(Tensor()), ignore_index, classes};
-    targets.check(check, {"input", input}, class_dim(input));
-    check_smoothing(check, smoothing);
+    const ClassTargets targets =
+        checked_targets(check, input, target, weight, ignore_index, smoothing, classes);
     const c10::SymInt held = input.sym_size(class_dim(input));
     TORCH_CHECK(first_class >= 0 && held + first_class <= classes, check.op,
                 ": input has more classes than there are");
@@ -248,9 +255,7 @@ Tensor cross_entropy_grad(const Tensor& grad, const Tensor& input, const Tensor&
   }
   const Checks check("cross_entropy_grad");
   const int64_t reduces = reduction_named(check, reduction);
-  ClassTargets{target, weight.value_or(Tensor()), ignore_index, count_classes(input)}.check(
-      check, {"input", input}, class_dim(input));
-  check_smoothing(check, smoothing);
+  checked_targets(check, input, target, weight, ignore_index, smoothing, count_classes(input));
   check.strided({"grad", grad});
   check.shape({"grad", grad}, reduces == None ? target.sym_sizes() : c10::SymIntArrayRef());
   const auto [loss, maximum, excess, total] =

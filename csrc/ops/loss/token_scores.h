@@ -12,8 +12,7 @@ namespace gradops {
 enum RowScore : uint8_t {
   kLabelScore,  // the target's log-probability, times its class's weight
   kLogSumScore,
-  kSpreadScore,  // the entropy or, if the scoring smooths, the weighted sum of all
-                 // log-probabilities
+  kSpreadScore,  // the entropy or, with smoothing, the weighted sum of all log-probabilities
   kRowMaximum,
   kRowExcess,
   kRowWeight,  // of the target's class
@@ -54,7 +53,6 @@ struct ScoresUpstream {
   static constexpr const char* kSchema =
       "Tensor maximum, Tensor excess, Tensor spread, Tensor? grad_label, Tensor? grad_log_sum, "
       "Tensor? grad_spread, int first_class, SymInt? classes";
-  static constexpr size_t kSlots = 8;
 
   std::array<Tensor, kMostPerSlice> per_row;  // the first six slots
   int64_t first_class;                        // of the logits at hand

@@ -16,8 +16,8 @@ from torch_geometric.nn.aggr import base as aggregations
 from torch_gradops._recording import is_exporting, is_recorded
 from torch_gradops.conversion.pyg.linear import has_hooks, is_plain
 
-_DRIVERS = ("propagate", "edge_updater")
-_STEPS = ("message", "edge_update", "aggregate", "update", *_DRIVERS, "_collect", "_lift")
+DRIVERS = ("propagate", "edge_updater")
+_STEPS = ("message", "edge_update", "aggregate", "update", *DRIVERS, "_collect", "_lift")
 _HELPERS = ("softmax", "add_self_loops", "remove_self_loops")
 # What `_functions_of` lists.
 _NAMES = (
@@ -71,7 +71,7 @@ def _is_original(kind: type[MessagePassing], name: str, function: object) -> boo
     home: str = function.__globals__.get("__name__", "")
     if name in ("message", "edge_update") and name in vars(kind):
         is_at_home = home == kind.__module__
-    elif name in _DRIVERS:
+    elif name in DRIVERS:
         # PyG generates a module with a version of each for every class.
         is_at_home = home.endswith(f"_{name}") or home == MessagePassing.__module__
     elif name in _STEPS:
@@ -96,7 +96,7 @@ def _replaced_function(layer: MessagePassing, kind: type[MessagePassing]) -> str
     for name in _STEPS:
         # PyG itself puts versions of its two drivers on a layer that it has explained.
         if name in own and not (
-            name in _DRIVERS and _is_original(kind, name, getattr(own[name], "__func__", None))
+            name in DRIVERS and _is_original(kind, name, getattr(own[name], "__func__", None))
         ):
             return name
     functions = _functions_of(layer, kind)

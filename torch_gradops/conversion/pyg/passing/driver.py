@@ -37,6 +37,7 @@ _METHODS = frozenset(
 )
 # The values of a sparse adjacency stand in for these.
 _EDGE_VALUES = ("edge_weight", "edge_attr", "edge_type")
+_OWN_PRODUCT = "its message_and_aggregate is no sum or mean that the kernels take"
 
 
 class Driver(NamedTuple):
@@ -143,7 +144,7 @@ def _steps(
     if not isinstance(edges, Tensor):
         return "edge_index is not a tensor"
     if not driver.updates_edges and _multiplies_by_adjacency(layer, edges):
-        return "its message_and_aggregate is no sum or mean that the kernels take"
+        return _OWN_PRODUCT
     flip = layer.flow != "source_to_target"
     if refusal := refusal_of_edges(edges, flip):
         return refusal
@@ -207,11 +208,10 @@ def drive(
         outcome = Outcome("stock", steps)
         if call is not None:
             call.forget_patterns()
-            is_product = steps.startswith("its message_and_aggregate")
             if call.reductions > before[0]:
                 outcome = Outcome("partly fused", steps)
             elif call.products > before[1]:
-                outcome = FUSED if is_product else Outcome("partly fused", steps)
+                outcome = FUSED if steps == _OWN_PRODUCT else Outcome("partly fused", steps)
     else:
         outer = None if call is None else call.targets
         if driver.updates_edges:

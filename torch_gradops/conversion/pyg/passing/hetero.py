@@ -11,7 +11,7 @@ from torch_geometric.nn import HANConv, HGTConv, MessagePassing
 
 from torch_gradops._attention import edge_softmax, gat_attention, sddmm, spmm
 from torch_gradops._pattern import Pattern
-from torch_gradops.conversion.pyg.inputs import is_floating
+from torch_gradops.conversion.pyg.inputs import dropout_of, is_floating
 from torch_gradops.conversion.pyg.obstacles import is_defined_in
 from torch_gradops.conversion.pyg.passing.signatures import are_pygs
 
@@ -55,7 +55,6 @@ def _han(layer: MessagePassing, pattern: Pattern, given: dict[str, object]) -> T
     row_score, col_score, values = operands
     if not row_score.shape[1:] == col_score.shape[1:] == values.shape[1:2]:
         return None
-    dropout_p = float(layer.dropout) if layer.training else 0.0
     with torch.autocast(values.device.type, enabled=False):
         return gat_attention(  # type: ignore[no-any-return]
             row_score,
@@ -63,7 +62,7 @@ def _han(layer: MessagePassing, pattern: Pattern, given: dict[str, object]) -> T
             values,
             pattern,
             negative_slope=layer.negative_slope,
-            dropout_p=dropout_p,
+            dropout_p=dropout_of(layer),
         ).flatten(1)
 
 

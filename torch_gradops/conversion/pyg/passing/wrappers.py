@@ -9,7 +9,7 @@ import torch
 from torch_geometric.nn import GATConv, GATv2Conv, MessagePassing, TransformerConv
 
 from torch_gradops.conversion.marks import Mark, passing_for
-from torch_gradops.conversion.pyg.obstacles import is_defined_in
+from torch_gradops.conversion.pyg.obstacles import DRIVERS, is_defined_in
 from torch_gradops.conversion.pyg.passing import utilities
 from torch_gradops.conversion.pyg.passing.calls import run_as_call
 from torch_gradops.conversion.pyg.passing.driver import Driver, drive
@@ -17,7 +17,6 @@ from torch_gradops.conversion.pyg.passing.signatures import are_pygs, signatures
 from torch_gradops.conversion.pyg.versions import TOO_OLD
 
 MARK = "_gradops_passing"
-_DRIVERS = ("propagate", "edge_updater")
 
 _lock = threading.RLock()
 # Each wrapper by its stock function, and by itself.
@@ -97,7 +96,7 @@ def adopt(layer: MessagePassing) -> None:
         for kind in type(layer).__mro__:
             if issubclass(kind, MessagePassing):
                 _adopt_class(kind)
-        for name in _DRIVERS:
+        for name in DRIVERS:
             # PyG leaves one on a layer that it has explained.
             own = vars(layer).get(name)
             if isinstance(own, MethodType) and own.__func__ in _wrappers:
@@ -110,7 +109,7 @@ def _adopt_class(kind: type[MessagePassing]) -> None:
     is_taken = kind in (MessagePassing, GATConv, GATv2Conv, TransformerConv)
     if isinstance(forward, FunctionType) and not is_taken:
         kind.forward = _wrapped(forward, _forward_wrapper)
-    for name in _DRIVERS:
+    for name in DRIVERS:
         for alias in (name, f"_orig_{name}", f"_jinja_{name}"):
             if _is_pygs_driver(vars(kind).get(alias), name):
                 setattr(kind, alias, _wrapped(vars(kind)[alias], _driver_wrapper))
