@@ -79,7 +79,9 @@ def test_fused_layers_save_nothing_for_each_edge_and_channel(name, device):
         layer(*arguments)
     assert tg.report(layer)[0].status == "fused"
     edges = inputs.edges * (3 if name == "HGTConv" else 1)
-    assert all(t.numel() < edges * WIDTH / 2 for t in saved if t.data_ptr() not in given)
+    large = [t for t in saved if t.data_ptr() not in given and t.numel() >= edges * WIDTH / 2]
+    # A softmax reads the edges' features again, and the caller may have changed them by then.
+    torch.testing.assert_close(large, [arguments[2]] if name == "GENConv" else [], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("name", [*FUSED_WHOLE, "EdgeConv", "PNAConv", "AGNNConv", "RGCNConv"])

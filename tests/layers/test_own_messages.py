@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -274,15 +275,41 @@ def test_x_may_be_changed_in_place_afterwards(pyg, device, aggr):
     assert_same(step(residual(ours), *given), step(residual(stock), *given))
 
 
+@pytest.mark.parametrize("aggr", ["sum", "max", "softmax"])
+@pytest.mark.parametrize("runner", ["eager", "func", "aot_eager", "inductor"])
+@pytest.mark.parametrize("write", [lambda t: t.zero_(), lambda t: t.copy_(t.flip(0))])
+def test_an_unseen_write_between_the_passes_changes_no_gradient(pyg, device, aggr, runner, write):
+    stock, ours = twins(pyg, device, FUSED["all"], aggr)
+    type(stock).forward = lambda self, x, index, w, e: self.propagate(index, x=x, w=w, e=e)
+    x, index, w, _ = (each.detach() for each in arguments(device))
+    # Every row of one-hot features has the same sum.
+    e = F.one_hot(index[0] % WIDTH, WIDTH).double()
+    upstream = draw(device, NODES, WIDTH).detach()
+    expected = torch.func.vjp(lambda w: stock(x, index, w, e), w)[1](upstream)
+
+    torch.compiler.reset()
+    if runner == "func":
+        _, backward = torch.func.vjp(lambda w: ours(x, index, w, e), w)
+    else:
+        run = ours if runner == "eager" else torch.compile(ours, backend=runner, fullgraph=True)
+        backward = partial(torch.autograd.grad, run(x, index, w.requires_grad_(), e), w)
+    for operand in (x, w, e):
+        write(operand.data)
+    assert_same(backward(upstream), expected)
+    assert tg.report(ours)[0].status == "fused"
+
+
 @pytest.mark.parametrize("aggr", ["max", "softmax"])
-@pytest.mark.parametrize("write", [lambda e: e.zero_(), lambda e: e.copy_(e.flip(0))])
-def test_an_unseen_write_to_edge_features_is_never_silent(pyg, aggr, write):
-    layer = tg.convert(pyg.nn.GENConv(WIDTH, WIDTH, aggr=aggr).double())
-    x, index, _, edge = arguments("cpu")
-    out = layer(x.requires_grad_(), index, edge)
-    write(edge.data)
-    with pytest.raises(RuntimeError, match="edge features changed before its backward pass"):
-        out.sum().backward()
+def test_edge_features_may_be_changed_in_place_afterwards(pyg, device, aggr):
+    stock = pyg.nn.GENConv(WIDTH, WIDTH, aggr=aggr).to(device, torch.float64)
+    x, index, _, edge = arguments(device)
+    gradients = []
+    for layer in (tg.convert(copy.deepcopy(stock)), stock):
+        features = edge + 0
+        out = layer(x, index, features)
+        features.zero_()
+        gradients.append(torch.autograd.grad(out.sum(), [x, edge]))
+    assert_same(*gradients)
 
 
 @pytest.mark.parametrize("step_name", ["message", "aggregate"])

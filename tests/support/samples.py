@@ -267,6 +267,7 @@ SAMPLES = [
     Sample("_aggregate", "cd e ed", lambda g, *xs: messages(g, *xs, None, 1)),
     Sample("_aggregate", "cd ed ed d", lambda g, *xs: messages(g, *xs, 4)),
     Sample("_aggregate_grad", "rd cd e ed d", messages_grad),
+    Sample("_own_copy", "rd", lambda g, x: (x,)),
     Sample("_spread", "rd", lambda g, x: (x, g.pattern.tensors)),
     Sample("aggregate_grad", "rd cd e", lambda g, *xs: (*xs, None, None, g.pattern.tensors, "max")),
     Sample("_gather", "chd", lambda g, x: (x, g.pattern.tensors, "col")),

@@ -180,6 +180,7 @@ OPERATORS = (
     # Layers
     Operator("_edge_dots", Batching.PATTERN, cast=Cast.LOW),
     Operator("_edge_sums", Batching.PATTERN, cast=Cast.LOW),
+    Operator("_own_copy", Batching.ELEMENTWISE),
     Operator("_project", traceable=False),
     Operator("_packed_attention", traceable=False),
     Operator("_start_comparison", traceable=False),

@@ -17,7 +17,13 @@ from torch_gradops.conversion.pyg.passing.lazy import LazyMessage, as_matrices, 
 from torch_gradops.conversion.pyg.passing.signatures import are_pygs
 
 _aggregate: Callable[..., tuple[Tensor, Tensor, Tensor]] = ops._aggregate.default
+_own_copy: Callable[[Tensor], Tensor] = ops._own_copy.default
 _spmm: Callable[..., Tensor] = ops._spmm.default
+
+
+def _for_saving(operand: Tensor) -> Tensor:
+    """PyG saves only what it computed, so a program may change an operand between the passes."""
+    return _own_copy(operand) if torch.is_grad_enabled() else operand
 
 
 class Reducer(NamedTuple):
@@ -44,9 +50,10 @@ class Reducer(NamedTuple):
         return dtype
 
     def t_for(self, matrices: Tensor) -> Tensor | None:
-        if self.t is None or matrices.dim() == 2:
-            return self.t
-        return self.t.expand(*matrices.shape[:-2], -1)
+        if self.t is None:
+            return None
+        t = _for_saving(self.t)
+        return t if matrices.dim() == 2 else t.expand(*matrices.shape[:-2], -1)
 
 
 _REDUCERS = {
@@ -117,22 +124,18 @@ def can_fuse(message: LazyMessage, reducer: Reducer) -> bool:
     return has_heads and reducer.reduction == SUM and edge is None and not relu and not shift
 
 
-def rereads_messages(message: LazyMessage, reducer: Reducer) -> bool:
-    """Whether the backward pass computes them again, from `x` and the edge features."""
-    weights = message.form.weights
-    return reducer.reduction > MEAN or (weights is not None and weights.requires_grad)
-
-
 def fuse(message: LazyMessage, reducer: Reducer) -> Tensor:
     """Reduces the messages without computing them."""
-    given, dim, arrays = message.x, message.node_dim, message.pattern._tensors
+    x, dim, arrays = message.x, message.node_dim, message.pattern._tensors
     dtype, edge, relu, shift, weights = message.form
-    dtype = reducer.dtype_for(dtype, given.device) if reducer.reduction >= SOFTMAX else dtype
-    x = given if given.dtype is dtype else given.to(dtype)
-    is_saved = rereads_messages(message, reducer) or (relu and edge is None)
-    if is_saved and x is given and torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        # PyG saves only what it gathered, so a program may go on to change `x` in place.
-        x = x.clone()
+    dtype = reducer.dtype_for(dtype, x.device) if reducer.reduction >= SOFTMAX else dtype
+    is_linear = reducer.reduction <= MEAN
+    rereads_inputs = not is_linear or (weights is not None and weights.requires_grad)
+    if rereads_inputs or (relu and edge is None):
+        x, edge = _for_saving(x), None if edge is None else _for_saving(edge)
+    if weights is not None and not is_linear:
+        weights = _for_saving(weights)
+    x = x if x.dtype is dtype else x.to(dtype)
 
     def batched(operand: Tensor) -> Tensor:
         operand = operand if operand.dtype is dtype else operand.to(dtype)

@@ -16,7 +16,6 @@ from torch_gradops.conversion.pyg.passing.lazy import Form, LazyMessage, compute
 from torch_gradops.conversion.pyg.passing.nodes import Nodes
 from torch_gradops.conversion.pyg.passing.screening import is_inert, takes_lazy_messages
 from torch_gradops.conversion.pyg.passing.signatures import Signature
-from torch_gradops.conversion.pyg.passing.watching import watched
 
 OWN_MESSAGE = Outcome("partly fused", "its own message runs on gathered features")
 OWN_AGGREGATION = Outcome("partly fused", "its own aggregation runs on the messages")
@@ -74,8 +73,7 @@ class Steps:
     def _reduce(self, messages: object, reducers: list[reducing.Reducer]) -> list[Tensor]:
         if isinstance(messages, LazyMessage) and messages.can_be_fused():
             if all([reducing.can_fuse(messages, each) for each in reducers]):
-                held = [*self.values.values()]
-                return [watched(reducing.fuse(messages, r), messages, r, held) for r in reducers]
+                return [reducing.fuse(messages, each) for each in reducers]
         self.outcome = OWN_MESSAGE
         src, dim = computed(messages), self.layer.node_dim
         if not is_floating(src) or not -src.dim() <= dim < src.dim():
