@@ -33,6 +33,21 @@ bool has_widening_product(const Tensor& matrix) {
                                            : card_of(matrix.device()).multiplies_bfloat16();
 }
 
+// On some CPUs, BLAS adds the terms of a thin product one by one, and so loses the small ones.
+constexpr int64_t kThinSide = 16, kPieceTerms = 256;
+
+bool needs_pieces(const Tensor& a, const Tensor& b) {
+  return a.is_cpu() && a.scalar_type() == at::kFloat && a.size(1) > kPieceTerms &&
+         smaller(a.size(0), b.size(1)) < kThinSide;
+}
+
+Tensor product_in_pieces(const Tensor& a, const Tensor& b) {
+  Tensor sum = at::zeros({a.size(0), b.size(1)}, a.options().dtype(at::kDouble));
+  for (int64_t first = 0; first < a.size(1); first += kPieceTerms)
+    sum.add_(a.slice(1, first, first + kPieceTerms).mm(b.slice(0, first, first + kPieceTerms)));
+  return sum.to(at::kFloat);
+}
+
 // sum += a @ b, or sum = a @ b if `is_first`. `sum` is in the accumulation type.
 void add_product(Tensor sum, const Tensor& a, const Tensor& b, bool is_first) {
   const int kept = is_first ? 0 : 1;
@@ -41,6 +56,8 @@ void add_product(Tensor sum, const Tensor& a, const Tensor& b, bool is_first) {
   } else if (a.scalar_type() == at::kBFloat16) {
     // Rounding each term once costs no more than rounding their sum. float16 lacks the range.
     is_first ? sum.copy_(a.mm(b)) : sum.add_(a.mm(b));
+  } else if (needs_pieces(a, b)) {
+    is_first ? sum.copy_(product_in_pieces(a, b)) : sum.add_(product_in_pieces(a, b));
   } else {
     sum.addmm_(wide(a), wide(b), kept);
   }
@@ -177,8 +194,11 @@ void HeadChunks::add_gradients(const Chunk& chunk) {
   for (const auto& [first, size] : blocks_) {
     const Tensor grad = chunk.logits.narrow(1, first, size),
                  weight = head_.weight.narrow(0, first, size);
-    if (wants(kHeadInput))
+    if (wants(kHeadInput) && needs_pieces(grad, weight)) {
+      of_input = plus(of_input, product_in_pieces(grad, weight));
+    } else if (wants(kHeadInput)) {
       of_input = of_input.defined() ? of_input.addmm_(grad, weight) : grad.mm(weight);
+    }
     if (wants(kHeadWeight))
       add_product(gradients_[kHeadWeight].narrow(0, first, size), grad.t(), input,
                   chunk.first == 0);

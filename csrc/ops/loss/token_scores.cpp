@@ -108,9 +108,10 @@ Tensor Scoring::composed_gradient(const Tensor& logits, const Tensors& scores,
     const Tensor weights = weight.defined() ? weight.to(z.scalar_type()) : at::ones_like(z);
     sum = plus(sum, upstream(kSpreadScore) * (weights - probabilities * weights.sum(-1, true)));
   } else if (grads[kSpreadScore].defined()) {
-    // Any shift of the log-probabilities cancels, and this one leaves the least to round.
-    const Tensor gaps = z - z.detach().amax(-1, true);
-    const Tensor terms = probabilities * gaps.masked_fill(probabilities == 0, 0);
+    // Any shift of the log-probabilities cancels, and their mean leaves the least to round.
+    const Tensor gaps = (z - z.detach().amax(-1, true)).masked_fill(probabilities == 0, 0);
+    const Tensor mean = (probabilities.detach() * gaps.detach()).sum(-1, true);
+    const Tensor terms = probabilities * (gaps - mean);
     sum = plus(sum, upstream(kSpreadScore) * (probabilities * terms.sum(-1, true) - terms));
   }
   return cap != 0 ? sum * (1 - bounded.square()) * (scale * cap) : sum * scale;
