@@ -1,7 +1,6 @@
 """A validated sparsity pattern, grouped by rows and by columns."""
 
 import itertools
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn, cast
 
@@ -112,6 +111,7 @@ class Pattern:
     # Pickles name the class by this, so it must not be a private module.
     __module__ = "torch_gradops"
     # Whether `values` of the tensor that this came from has its entries in another order.
+    # Set in a stored pattern that an earlier release made of an uncoalesced tensor.
     _uncoalesced = False
     _unchecked: list[Tensor]
     _tensors: list[Tensor] = _CheckedOnFirstUse()  # type: ignore[assignment]
@@ -150,12 +150,10 @@ class Pattern:
             return pattern
         # Only a wait could show that a GPU's entries happen to be in order.
         if not ((check or sparse.is_cpu) and _is_in_coalesced_order(*named.values())):
-            pattern._uncoalesced = True
-            warnings.warn(
-                f"{op}: sparse is uncoalesced, so this pattern's entries are not in the order of "
+            raise ValueError(
+                f"{op}: sparse is uncoalesced, so the pattern's entries would not be in the order of "
                 "values(sparse), or of any result computed from it. Call .coalesce() first, or "
-                "keep the stored order with Pattern.from_coo(*sparse._indices(), shape)",
-                stacklevel=3,
+                "keep the stored order with Pattern.from_coo(*sparse._indices(), shape)"
             )
         return pattern
 

@@ -9,6 +9,7 @@ SUITES = {
         r"attention/\w+/(\w+|\w+/(8x8|4x16)|(musae_github|usroads|bcsstk16)\w*/\w+)/b?float\d+$"
     ),
     "gpu_model": r"(training|patch|layer|wide|compiled|step)/",
+    "gpu_passing": r"passing/",
     "gpu_graph": r"graph/",
     "gpu_sparse": (
         r"sparse/(grad/(csr|segment|coo)|(forward|equal_indices|columns|other_pattern)/csr"
@@ -20,6 +21,7 @@ SUITES = {
     "gpu_drop_in": r"autograd/.*/(float32|bfloat16)",
     "gpu_sweep": r"sweep/.*/softmax_grad/.*/(float32|bfloat16)",
     "gpu_loss": r"loss/",
+    "gpu_head": r"head/",
     "gpu_everyday": r"everyday/",
     "gpu_small": r"small/",
     "gpu_sizes": r"sizes/",

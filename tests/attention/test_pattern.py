@@ -69,14 +69,6 @@ def test_from_tensor_keeps_the_stored_order(device, layout, index_dtype):
     assert_entries(Pattern.from_tensor(sparse), *stored(sparse).T, (5, 7))
 
 
-def test_from_tensor_keeps_duplicates(device):
-    graph = tiny(device)
-    indices, values = torch.stack([graph.row, graph.col]), randn((graph.nnz,), device)
-    with pytest.warns(UserWarning, match="uncoalesced"):
-        pattern = Pattern.from_tensor(torch.sparse_coo_tensor(indices, values, graph.shape))
-    assert_is(pattern, graph)
-
-
 def test_from_edge_index_makes_targets_rows(device):
     graph = tiny(device)
     edge_index = torch.stack([graph.col, graph.row])

@@ -38,12 +38,10 @@ def test_the_transpose_shares_the_arrays(device):
 
 
 @pytest.mark.parametrize("check", [True, False])
-def test_an_uncoalesced_order_is_remembered(device, check):
+def test_an_uncoalesced_tensor_is_refused(device, check):
     sparse = torch.sparse_coo_tensor([[1, 0], [0, 1]], [10.0, 1.0], (2, 2), device=device)
-    with pytest.warns(UserWarning, match="uncoalesced"):
-        pattern = Pattern.from_tensor(sparse, check=check).t().to(device, copy=True)
-    with raises("spmm", "weights", "coalesced order", error=ValueError):
-        tg.spmm(pattern, tg.values(sparse), torch.ones(2, 1, device=device))
+    with raises("Pattern.from_tensor", "sparse", "coalesce", "from_coo", error=ValueError):
+        Pattern.from_tensor(sparse, check=check)
 
 
 def test_the_indices_are_the_callers_to_change(device):

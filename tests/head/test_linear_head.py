@@ -94,6 +94,14 @@ def test_options(options, reduction, device):
     check_loss(operands, target, reduction=reduction, weight=weight, **options)
 
 
+def test_a_backward_pass_over_runs_of_classes(device):
+    """With few rows for its classes, a head's chunks hold all the rows."""
+    classes = 2 * CHUNK + 1001
+    operands, target = head((CHUNK + 300,), 4, classes, device, torch.float32, ignored=0.01)
+    weight = torch.rand(classes, device=device) + 0.5
+    check_loss(operands, target, reduction="none", weight=weight, label_smoothing=0.2, softcap=2.0)
+
+
 def test_the_scores_are_scaled_capped_and_then_cooled(device):
     operands, target = head((4, 9), 6, 200, device, torch.float64)
     check_scores(operands, target, logit_scale=3.0, softcap=2.0, temperature=0.6)

@@ -160,6 +160,29 @@ def test_a_checkpoint_that_holds_a_backward_pass(device, patched):
         assert_close(gradient(out, x), gradient(penalty(x), x))
 
 
+@pytest.mark.parametrize("patched", ["forward", "backward"])
+@pytest.mark.parametrize("inner", [0, 1], ids=["of the matrix", "of the features"])
+@pytest.mark.parametrize("product", ["sparse.mm", "@", "@ of a vector"])
+def test_a_checkpoint_that_holds_the_backward_pass_of_a_learned_matrix(
+    device, product, inner, patched
+):
+    operands, x = Operands(device, 8, 8), randn((8, 8), device, torch.float64).requires_grad_()
+    multiply = torch.sparse.mm if product == "sparse.mm" else torch.matmul
+
+    def penalty(t):
+        matrix = tg.sparse_coo_tensor(operands.indices, t.cos().flatten(), (8, 8))
+        factors = matrix, t[0].exp() if product == "@ of a vector" else t.exp()
+        out = multiply(*factors).sin().sum()
+        (grad,) = torch.autograd.grad(out, factors[inner], create_graph=True)
+        return (tg.values(grad) if grad.is_sparse else grad).square().sum()
+
+    with patched_if(patched == "forward"):
+        out = checkpoint(penalty, x, use_reentrant=False)
+    with patched_if(patched == "backward"):
+        actual = gradient(out, x)
+    assert_close(actual, gradient(penalty(x), x))
+
+
 @calls
 def test_a_result_has_the_strides_of_stock(device, name):
     function, x = drawn(name, device)

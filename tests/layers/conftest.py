@@ -5,7 +5,10 @@ import pytest
 
 @pytest.fixture(autouse=True)
 def needs_pyg(pyg):
-    pass
+    # PyG generates a class's driver for its first layer, and leaves the product with an adjacency
+    # out if that layer has several aggregations.
+    if "SAGEConv" not in pyg.nn.SAGEConv.propagate.__module__:
+        pyg.nn.SAGEConv(1, 1)
 
 
 @pytest.fixture(params=["composed", "composed-folded", "packed", "packed-folded"])

@@ -1,7 +1,9 @@
 """Every `MessagePassing` class of the installed PyG, beside its unconverted twin."""
 
+import contextlib
 import copy
 import functools
+from unittest import mock
 
 import every_layer
 import pytest
@@ -15,6 +17,7 @@ FUSED_WHOLE = """
 APPNP ChebConv GCN2Conv GCNConv GENConv GINConv GINEConv GatedGraphConv GraphConv HANConv HGTConv
 LGConv SAGEConv SGConv TAGConv
 """.split()
+SORTS = "torch_gradops.conversion.pyg.passing.utilities.adds_in_any_order"
 every = pytest.mark.parametrize("name", CASES)
 installed_classes = functools.cache(every_layer.installed_classes)
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -33,7 +36,12 @@ def results(layer, arguments):
     torch.manual_seed(1)
     if type(layer).__name__ == "LabelPropagation":
         return layer(*arguments)
-    outs, grads = step(layer, *arguments)
+    with contextlib.ExitStack() as stack:
+        if type(layer).__name__ == "MeshCNNConv":
+            # It makes its messages on the CPU, wherever its inputs are.
+            empty = functools.partial(torch.empty, device=arguments[0].device)
+            stack.enter_context(mock.patch("torch.empty", empty))
+        outs, grads = step(layer, *arguments)
     return [out.detach().to_dense() for out in outs], grads
 
 
@@ -45,16 +53,22 @@ def test_the_table_has_every_class():
 @every
 def test_results_and_gradients_are_pygs(name, device, sorts, monkeypatch):
     if sorts:
-        monkeypatch.setattr(
-            "torch_gradops.conversion.pyg.passing.utilities.adds_in_any_order", lambda _: True
-        )
+        monkeypatch.setattr(SORTS, lambda _: True)
     dtype = torch.float32 if name in ("PANConv", "MeshCNNConv") else torch.float64
     stock, arguments = built(name, Inputs(device, dtype))
     ours = tg.convert(copy.deepcopy(stock))
     assert type(ours) is type(stock)
     tolerance = {"rtol": 1e-9, "atol": 1e-10} if dtype == torch.float64 else {}
+    given = arguments
+    if name in ("GeneralConvLayer", "PDNConv"):
+        # On a GPU, PyG takes the weight of any one of a node's self-loops.
+        stock, given = (
+            stock.cpu(),
+            [t.detach().cpu().requires_grad_(t.requires_grad) for t in given],
+        )
     for _ in range(2):
-        torch.testing.assert_close(results(ours, arguments), results(stock, arguments), **tolerance)
+        actual, expected = results(ours, arguments), results(stock, given)
+        torch.testing.assert_close(actual, expected, check_device=given is arguments, **tolerance)
     assert tg.report(ours)[0].status != "stock", tg.report(ours)
 
 
@@ -64,6 +78,27 @@ def test_same_bits_twice(name, cuda):
     layer, arguments = built(name, inputs)
     first, second = (results(tg.convert(copy.deepcopy(layer)), arguments) for _ in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["HEATConv", "NeighborEmbedding", "RGATConv"])
+def test_a_layers_own_selections_have_no_atomic_gradient(name, monkeypatch):
+    monkeypatch.setattr(SORTS, lambda _: True)
+    layer, arguments = built(name, Inputs("cpu"))
+    waiting, kinds = [tg.convert(layer)(*arguments).grad_fn], set()
+    while waiting:
+        node = waiting.pop()
+        kinds.add(node.name())
+        waiting += [each for each, _ in node.next_functions if each is not None]
+    assert "GradopsGatherBackward" in kinds
+    assert not kinds & {"IndexSelectBackward0", "EmbeddingBackward0"}
+
+
+def test_the_last_of_a_nodes_self_loops_gives_its_weight(pyg, device):
+    stock, x = pyg.nn.GCNConv(2, 2).double(), torch.randn(3, 2, dtype=torch.float64)
+    index, weights = torch.randint(3, (2, 3000)), torch.rand(3000, dtype=torch.float64)
+    ours = tg.convert(copy.deepcopy(stock)).to(device)
+    moved = x.to(device), index.to(device), weights.to(device)
+    torch.testing.assert_close(ours(*moved).cpu(), stock(x, index, weights))
 
 
 @pytest.mark.parametrize("name", FUSED_WHOLE)

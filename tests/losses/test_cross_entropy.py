@@ -83,6 +83,14 @@ def test_edges_are_pytorchs(device, reduction, smoothing):
     assert_like_stock(x[:0], torch.zeros(0, dtype=torch.int64, device=device), **options)
 
 
+@pytest.mark.parametrize("scale", [1.0, 2.0])
+def test_a_smoothed_mean_without_any_weight_is_nan(device, scale):
+    x, weight = torch.randn(3, 4, device=device), torch.tensor([0.0, 1, 1, 1], device=device)
+    target = torch.zeros(3, dtype=torch.int64, device=device)
+    assert F.cross_entropy(x, target, weight, label_smoothing=0.1).isnan()
+    assert tg.cross_entropy(x, target, weight, label_smoothing=0.1, logit_scale=scale).isnan()
+
+
 def test_a_masked_class_under_smoothing(device):
     x, target = torch.tensor([[0, 0, -INF]], device=device), torch.tensor([0], device=device)
     (loss, gradient), _ = both(x, target, label_smoothing=0.1)

@@ -242,3 +242,16 @@ def test_more_problems_than_slots_could_number(operands):
     out = tg.segment_softmax(src, ptr=torch.tensor([0, 2], device=src.device), dim=1)
     for rows in (slice(0, 100), slice(-100, None)):
         assert_close(out[rows], oracles.softmax(src[rows], Along(1)))
+
+
+@pytest.mark.parametrize("reduce", ["sum", "max"])
+def test_aggregation_over_large_features(operands, reduce):
+    x = operands[0].detach().requires_grad_()
+    row, col = torch.tensor([[0, 0, 1], [3, ROWS - 1, ROWS - 2]], device=x.device)
+    out = tg.aggregate(tg.Pattern.from_coo(row, col, (2, ROWS)), x, reduce=reduce)
+    (grad,) = torch.autograd.grad(out, x, torch.ones_like(out))
+    first, last = x[3].detach(), x[-1].detach()
+    assert torch.equal(out[0], first + last if reduce == "sum" else first.maximum(last))
+    assert torch.equal(out[1], x[-2])
+    shares = 1 if reduce == "sum" else (last > first) + (last == first) / 2
+    assert (grad[-1] == shares).all() and (grad[-2] == 1).all() and not grad[4:20].any()

@@ -79,12 +79,12 @@ def test_a_learned_scale_gets_its_gradient():
     assert scale.grad.item() == 2  # q times the variance of x
 
 
-def test_an_uncoalesced_tensor_and_its_values():
+def test_a_stored_pattern_of_an_uncoalesced_tensor_and_its_values():
     s = torch.sparse_coo_tensor([[1, 0], [0, 1]], [10.0, 1.0], (2, 2))
     x = torch.tensor([1.0, 2]).view(2, 1, 1)
-    with pytest.warns(UserWarning, match="coalesce.*from_coo") as caught:
-        pattern = tg.Pattern.from_tensor(s)
-    assert __file__ in [warning.filename for warning in caught]
+    # As 0.3.0 stored the pattern of that tensor.
+    pattern = tg.Pattern.from_coo(*s._indices(), s.shape)
+    pattern.__setstate__({**pattern.__getstate__(), "uncoalesced": True})
     weights = tg.values(s)[:, None]
     for same in (pattern, pattern.to(pattern.device), copy.deepcopy(pattern)):
         with raises("spmm", "weights", "coalesce", error=ValueError):
@@ -104,11 +104,9 @@ def test_an_uncoalesced_tensor_and_its_values():
     assert_is(tg.spmm(tg.Pattern.from_tensor(s.coalesce()), weights, x), [2, 10])
 
 
-def test_an_uncoalesced_tensor_that_is_in_order_needs_no_warning():
+def test_an_uncoalesced_tensor_that_is_in_order_is_taken():
     s = torch.sparse_coo_tensor([[0, 1], [1, 0]], [1.0, 10.0], (2, 2))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        pattern = tg.Pattern.from_tensor(s)
+    pattern = tg.Pattern.from_tensor(s)
     assert_is(tg.spmm(pattern, tg.values(s)[:, None], torch.tensor([[[1.0]], [[2]]])), [2, 10])
 
 

@@ -2,8 +2,8 @@
 //
 //   m[e] = weights[e] * (activation(x[j] + edge[e]) + shift)
 //
-// and each row reduces its messages, channel by channel. Operands have one head. There is at least
-// one batch and one channel.
+// and each row reduces its messages, channel by channel. There is at least one batch and one
+// channel.
 #pragma once
 
 #include "core/pattern/plan.h"
@@ -15,6 +15,7 @@ struct Messages {
   Dtype type{};
   Reduction reduction{};
   int64_t batches = 1, channels = 1;
+  int64_t heads = 1;    // more only for a plain sum's forward pass on CUDA, which is `spmm`
   HeadOperand x;        // by column; a null one counts as 0
   HeadOperand edge;     // by entry; likewise
   HeadOperand weights;  // by entry, with one channel or all; null ones count as 1

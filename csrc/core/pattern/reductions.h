@@ -1,12 +1,15 @@
 // How a row reduces its messages, for a scalar or a vector `M::Value` of channels. Each is the
-// state of a reduction over some of the messages. A state of zeros stands for none, and has:
+// state of a reduction over some of the messages. A new state stands for none. Each has:
 //
 //   add(m, t), merge(other, t)
 //   result(t)
+//   divisor()                       of the result's gradient; a sum has none
 //   slopes(share, m, row, t, ...)   the gradients that one message gives itself and t
 //
-// `share` is the gradient of the result divided by the row's `total`.
+// `share` is the gradient of the result divided by the row's divisor.
 #pragma once
+
+#include <limits>
 
 #include "core/common.h"
 
@@ -47,29 +50,24 @@ struct ExtremeReduction {
   using V = typename M::Value;
   static constexpr Reduction kKind = Reduction::kExtreme;
 
-  V reference{};  // the largest t * m, or NaN
-  V total{};      // how many messages have it
+  V reference = M::splat(-std::numeric_limits<typename M::Scalar>::infinity());  // t * m, or NaN
+  V total{};  // how many messages have it
 
-  GRADOPS_INLINE void add(V m, V t) {
-    const V key = t * m;
-    // NOLINTNEXTLINE(misc-redundant-expression): true for NaN
-    const auto wins = (key > reference) | (key != key) | (total == 0);
-    total = wins ? M::splat(1) : key == reference ? total + 1 : total;
-    reference = wins ? key : reference;
-  }
+  GRADOPS_INLINE void add(V m, V t) { merge({t * m, M::splat(1)}, t); }
   GRADOPS_INLINE void merge(const ExtremeReduction& other, V /*t*/) {
     const V key = other.reference;
-    // NOLINTNEXTLINE(misc-redundant-expression)
-    const auto wins = ((key > reference) | (key != key) | (total == 0)) & (other.total > 0);
-    total = wins ? other.total : key == reference ? total + other.total : total;
-    reference = wins ? key : reference;
+    // A NaN counts, so that only an empty row has no total.
+    total = (key > reference ? V{} : total) + (key < reference ? V{} : other.total);
+    reference = M::max_or_nan(reference, key);
   }
   GRADOPS_INLINE V result(V t) const { return total == 0 ? V{} : t * reference; }
   // A row that holds a NaN gives that to each of its messages, as `torch.amax` does.
+  GRADOPS_INLINE V divisor() const {
+    return reference == reference ? M::max(total, M::splat(1)) : reference;
+  }
   static GRADOPS_INLINE MessageSlopes<V> slopes(V share, V m, ReducedRow<V> row, V t,
                                                 bool /*holds_softmax_constant*/) {
-    const V key = t * m;
-    return {key == row.reference ? share : key < row.reference ? V{} : row.reference, V{}};
+    return {t * m < row.reference ? V{} : share, V{}};
   }
 };
 
@@ -93,6 +91,7 @@ struct SoftmaxReduction {
     reference = wins ? other.reference : reference;
   }
   GRADOPS_INLINE V result(V /*t*/) const { return total == 0 ? V{} : weighted / total; }
+  GRADOPS_INLINE V divisor() const { return total == 0 ? M::splat(1) : total; }
   static GRADOPS_INLINE MessageSlopes<V> slopes(V share, V m, ReducedRow<V> row, V t,
                                                 bool holds_softmax_constant) {
     const V weighted = share * M::exp_of_gap(gap(m, row.reference, t));

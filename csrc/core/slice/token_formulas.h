@@ -16,10 +16,15 @@ GRADOPS_INLINE V finite_gap(V gap) {
 template <class M, class V>
 GRADOPS_INLINE V hyperbolic_tangent(V x) {
   using A = typename M::Scalar;
+  const V square = x * x;
+  if constexpr (M::kApproximate) {
+    // 19 bits are plenty beside a 16-bit logit, and with more a GPU can't keep up with its memory.
+    const V far = M::inverse_of_normal(M::exp_of_gap(x * -2) + 1) * 2 - 1;
+    return square >= A(1.0 / 256) ? far : (1 - square * A(1.0 / 3)) * x;
+  }
   // Below this, the series' next term is less than a rounding error.
   constexpr A kSmall = sizeof(A) == 8 ? 1.0 / 32 : 1.0 / 4;
   constexpr A kSaturated = 40;
-  const V square = x * x;
   const V series = ((A(62.0 / 2835) * square - A(17.0 / 315)) * square + A(2.0 / 15)) * square;
   const V decay = M::exp_of_gap(M::min(M::splat(kSaturated), x * -2));
   return square >= kSmall * kSmall ? M::inverse_of_normal(decay + 1) * 2 - 1

@@ -37,7 +37,13 @@ struct Labels {
 struct Summary {
   void* loss = nullptr;
   void* weight = nullptr;
-  bool is_mean = false;  // the loss is divided by the weight
+  bool is_mean = false;
+
+  // As in PyTorch, a mean without any weight is NaN even where smoothing leaves it a loss.
+  template <class A>
+  GRADOPS_INLINE A reduced(A losses, A weights) const {
+    return !is_mean ? losses : (weights == 0 ? weights : losses) / weights;
+  }
 };
 
 // Slices of `length` elements, one for each (batch..., outer, inner). `inner` is 1 when every

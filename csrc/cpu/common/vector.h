@@ -42,6 +42,7 @@ GRADOPS_INLINE To bit_cast(From from) {
 template <class A, int N = kVectorBytes / sizeof(A)>
 struct Math {
   static constexpr int kLanes = N;
+  static constexpr bool kApproximate = false;
   using Scalar = A;
   using Value = Vector<A, N>;
   using Layout = FloatLayout<A>;
@@ -56,6 +57,8 @@ struct Math {
   // Both give `a` where `b` is NaN.
   static GRADOPS_INLINE Value max(Value a, Value b) { return b > a ? b : a; }
   static GRADOPS_INLINE Value min(Value a, Value b) { return b < a ? b : a; }
+  // NOLINTNEXTLINE(misc-redundant-expression): true for NaN
+  static GRADOPS_INLINE Value max_or_nan(Value a, Value b) { return (b > a) | (b != b) ? b : a; }
   static GRADOPS_INLINE Value inverse(Value x) { return 1 / x; }
   static GRADOPS_INLINE Value inverse_of_normal(Value x) { return 1 / x; }
 

@@ -183,7 +183,7 @@ class MessageKernels {
     V result = state.result(t_of(view.messages, batch, at, count));
     if constexpr (!kIsSum) {
       keep(statistics.reference, state.reference);
-      keep(statistics.total, M::max(state.total, M::splat(1)));
+      keep(statistics.total, state.divisor());
       if constexpr (kIsSoftmax) keep(statistics.mean, result);
     } else if (statistics.inverse_count.data != nullptr) {
       const auto divisor = static_cast<A>(larger(entries, 1));

@@ -86,7 +86,7 @@ void run_and_summarize(SliceView view, const FormulaKernels& kernels) {
   run_slices(view, {}, kernels);
   double loss = 0, weight = 0;
   for (int64_t i = 0; i < slices; ++i) loss += values[i], weight += values[slices + i];
-  *static_cast<A*>(view.summary.loss) = static_cast<A>(view.summary.is_mean ? loss / weight : loss);
+  *static_cast<A*>(view.summary.loss) = static_cast<A>(view.summary.reduced(loss, weight));
   *static_cast<A*>(view.summary.weight) = static_cast<A>(weight);
 }
 

@@ -34,6 +34,15 @@ struct Math {
   static GRADOPS_INLINE Value from_bits(Bits x) { return bit_cast<Value>(x); }
   static GRADOPS_INLINE Value max(Value a, Value b) { return std::fmax(a, b); }
   static GRADOPS_INLINE Value min(Value a, Value b) { return std::fmin(a, b); }
+  static GRADOPS_INLINE Value max_or_nan(Value a, Value b) {
+#if __CUDA_ARCH__ >= 800
+    if constexpr (sizeof(Value) == 4) {
+      asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+      return a;
+    }
+#endif
+    return b > a || b != b ? b : a;
+  }
   static GRADOPS_INLINE Value sqrt(Value x) { return std::sqrt(x); }
 
   // For x = element - maximum. The approximation's error grows with |x|, but no faster than the

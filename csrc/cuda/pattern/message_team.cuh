@@ -7,10 +7,18 @@
 
 namespace gradops::cuda {
 
+template <class S>
+static __device__ const S stored_one = 1;
+template <>
+__device__ const Float16 stored_one<Float16> = {0x3c00};
+template <>
+__device__ const BFloat16 stored_one<BFloat16> = {0x3f80};
+
 // `View` is AggregateView or AggregateGradView.
 template <class View>
 struct MessageLaunch : TaskLaunch {
   View view;
+  int section_bits = 0;  // each head of the operands has room for 2^section_bits sections
   // Converting a double is slow.
   float narrow_shift = 0, narrow_t = 1;
 };
@@ -50,45 +58,84 @@ class MessageTeam : public TaskTeam<typename Variant::Index, MessageLaunch<View>
     Index partner, position;  // `position` is in the caller's order
   };
 
+  // An operand at the lane's first channel, or at `first`. The kernels are bound by instructions,
+  // so a loop takes one of these, which leaves a single multiply-add for each address.
+  template <class S>
+  struct Rows {
+    char* base;
+    Index stride;  // in bytes
+    bool exists;
+
+    __device__ __forceinline__ S* operator[](Index index) const {
+      return reinterpret_cast<S*>(base + uint64_t{index} * stride);
+    }
+    __device__ __forceinline__ S scalar(Index index) const {
+      return bit_cast<S>(__ldg(reinterpret_cast<const Access<sizeof(S)>*>((*this)[index])));
+    }
+  };
+
   __device__ __forceinline__ explicit MessageTeam(const MessageLaunch<View>& launch)
       : TaskTeam<Index, MessageLaunch<View>>(launch, threadIdx.x),
-        channel(((this->head << launch.lane_bits) + this->lane) * E),
+        operand_head(Variant::kPlain ? this->head >> launch.section_bits : 0),
+        channel((((this->head - (operand_head << launch.section_bits)) << launch.lane_bits) +
+                 this->lane) *
+                E),
         held(static_cast<int>(
             smaller(launch.view.messages.channels - static_cast<int64_t>(channel), E))) {}
 
-  // Zeros for an operand that is null, and past the last channel.
   template <class S>
-  __device__ __forceinline__ Stored<S> load(const HeadOperand& operand, Index index) const {
+  __device__ __forceinline__ Rows<S> rows(const HeadOperand& operand, Index first) const {
+    S* const base = static_cast<S*>(operand.data) +
+                    (this->batch * operand.batch + operand_head * operand.head + first);
+    return {pinned(reinterpret_cast<char*>(base)), static_cast<Index>(operand.index * sizeof(S)),
+            operand.data != nullptr};
+  }
+  // A lane past the last channel reads the first ones, and stores nothing.
+  template <class S>
+  __device__ __forceinline__ Rows<S> rows(const HeadOperand& operand) const {
+    return rows<S>(operand, held > 0 ? channel : 0);
+  }
+
+  // Of an operand with one channel. A null one gives ones, which is cheaper than asking each time.
+  template <class S>
+  __device__ __forceinline__ Rows<S> factors(const HeadOperand& operand) const {
+    Rows<S> found = rows<S>(operand, 0);
+    if (!found.exists) found = {reinterpret_cast<char*>(const_cast<S*>(&stored_one<S>)), 0, false};
+    found.base = pinned(found.base);
+    if constexpr (!Variant::kGeneral) forget(found.stride);
+    return found;
+  }
+
+  // Zeros for an operand that is null.
+  template <class S>
+  __device__ __forceinline__ Stored<S> load(const Rows<S>& rows, Index index) const {
     constexpr int N = Stored<S>::N;
     Stored<S> stored = {};
-    if (!Variant::kPlain && operand.data == nullptr) return stored;
-    const S* first = at<S>(operand, index, channel);
+    if (!Variant::kPlain && !rows.exists) return stored;
     GRADOPS_EACH(k, E / N) {
       using Raw = Access<sizeof(S) * N>;
-      if (k * N < held)
-        stored.packs[k] = bit_cast<Pack<S, N>>(__ldg(reinterpret_cast<const Raw*>(first + k * N)));
+      if (!Variant::kGeneral || k < held)
+        stored.packs[k] =
+            bit_cast<Pack<S, N>>(__ldg(reinterpret_cast<const Raw*>(rows[index]) + k));
     }
     return stored;
   }
 
   template <class S>
-  __device__ __forceinline__ void store(const HeadOperand& operand, Index index,
+  __device__ __forceinline__ void store(const Rows<S>& rows, Index index,
                                         const A (&values)[E]) const {
     constexpr int N = Stored<S>::N;
-    if (operand.data == nullptr) return;
-    S* first = at<S>(operand, index, channel);
+    if (!rows.exists) return;
     GRADOPS_EACH(k, E / N) {
       A pack[N];
       GRADOPS_EACH(i, N) pack[i] = values[k * N + i];
-      if (k * N < held) store_global_pack(first + k * N, Pack<S, N>::from(pack));
+      if (k * N < held) store_global_pack(rows[index] + k * N, Pack<S, N>::from(pack));
     }
   }
-
   template <class S>
-  __device__ __forceinline__ S* at(const HeadOperand& operand, Index index, Index first = 0) const {
-    S* const base = static_cast<S*>(operand.data) + (this->batch * operand.batch + first);
-    return reinterpret_cast<S*>(advanced(reinterpret_cast<char*>(base), index,
-                                         static_cast<Index>(operand.index * sizeof(S))));
+  __device__ __forceinline__ void store_line(const HeadOperand& operand,
+                                             const A (&values)[E]) const {
+    store(rows<S>(operand), this->line, values);
   }
 
   __device__ __forceinline__ void store_signs(Index position, const A (&inputs)[E]) const {
@@ -115,7 +162,7 @@ class MessageTeam : public TaskTeam<typename Variant::Index, MessageLaunch<View>
     const Messages& messages = launch.view.messages;
     GRADOPS_EACH(i, E) t[i] = sizeof(A) == 8 ? messages.constant_t : launch.narrow_t;
     if (Variant::State::kKind != Reduction::kSoftmax || messages.t.data == nullptr) return;
-    const Stored<A> stored = load<A>(messages.t, 0);
+    const Stored<A> stored = load(rows<A>(messages.t), 0);
     GRADOPS_EACH(i, E) t[i] = stored[i];
   }
 
@@ -124,31 +171,28 @@ class MessageTeam : public TaskTeam<typename Variant::Index, MessageLaunch<View>
   template <class Fetch, class Use>
   __device__ __forceinline__ void for_each_entry(Fetch fetch, Use use) const {
     const Lines& lines = this->launch.lines;
+    const Indices partners(*this, lines.partners), positions(*this, lines.order);
     Entry next[U];
     const auto read_indices = [&](int first) {
-      GRADOPS_EACH(u, U) {
-        const bool is_listed = first + u < this->entries;
-        const Index place = this->begin + (first + u);
-        next[u] = {is_listed, index_at(lines.partners, place, is_listed),
-                   index_at(lines.order, place, is_listed)};
-      }
+      GRADOPS_EACH(u, U) next[u] = {true, partners.at(first, u), positions.at(first, u)};
     };
-    bool valid = true;
+    bool valid = this->entries == 0 || lines.partner_count > 0;
     read_indices(0);
 #pragma unroll 1
-    for (int first = 0; first < this->entries; first += U) {
+    for (int first = 0, end = valid ? this->entries : 0; first < end; first += U) {
       Entry entries[U];
       GRADOPS_EACH(u, U) {
-        entries[u] = next[u];
-        entries[u].exists &= (next[u].partner < static_cast<Index>(lines.partner_count)) &
-                             (next[u].position < static_cast<Index>(lines.entries));
-        valid &= entries[u].exists == next[u].exists;
+        const bool is_listed = u < this->entries - first;
+        const bool is_inside = (next[u].partner < static_cast<Index>(lines.partner_count)) &
+                               (next[u].position < static_cast<Index>(lines.entries));
+        const bool exists = is_listed & is_inside;
+        entries[u] = {exists, exists ? next[u].partner : 0, exists ? next[u].position : 0};
+        valid &= exists == is_listed;
       }
       read_indices(first + U);
-      decltype(fetch(entries[0])) fetched[U] = {};
-      GRADOPS_EACH(u, U) {
-        if (entries[u].exists) fetched[u] = fetch(entries[u]);
-      }
+      decltype(fetch(entries[0])) fetched[U];
+      // In place of an entry that does not exist, fetching the first costs less than a branch.
+      GRADOPS_EACH(u, U) fetched[u] = fetch(entries[u]);
       GRADOPS_EACH(u, U) {
         if (entries[u].exists) use(entries[u], fetched[u]);
       }
@@ -156,19 +200,40 @@ class MessageTeam : public TaskTeam<typename Variant::Index, MessageLaunch<View>
     GRADOPS_DEVICE_ASSERT(valid, "index out of range");
   }
 
+  const Index operand_head;
   const Index channel;  // the lane's first
   const int held;       // how many of its channels exist; 0 or less if none
 
  private:
-  // A null array counts up. A negative index comes out too large to be in range.
-  static __device__ __forceinline__ Index index_at(IndexArray array, Index place, bool is_listed) {
-    if (!is_listed || array.data == nullptr) return place;
-    if constexpr (Variant::kGeneral) return array[place];
-    return __ldg(static_cast<const uint32_t*>(array.data) + place);
-  }
+  // The task's part of an array. A null array counts up.
+  class Indices {
+   public:
+    __device__ __forceinline__ Indices(const MessageTeam& team, IndexArray array)
+        : is_wide_(Variant::kGeneral && array.wide),
+          begin_(team.begin),
+          words_(pinned(static_cast<const uint32_t*>(array.data) + (begin_ << is_wide_))),
+          listed_(array.data != nullptr ? team.entries : 0) {}
+
+    // It reads 32 bits at a time, because a branch on the array's type would wait for each load. A
+    // negative index comes out too large to be in range.
+    __device__ __forceinline__ Index at(int first, int u) const {
+      const bool is_listed = u < listed_ - first;
+      const uint32_t* const words = words_ + (first << is_wide_) + (u << is_wide_);
+      const uint64_t place = begin_ + (first + u);
+      const uint32_t low = is_listed ? __ldg(words) : static_cast<uint32_t>(place);
+      if constexpr (!Variant::kGeneral) return low;
+      return (is_listed & is_wide_ ? __ldg(words + 1) : is_listed ? 0 : place >> 32) << 32 | low;
+    }
+
+   private:
+    const bool is_wide_;
+    const Index begin_;
+    const uint32_t* const words_;
+    const int listed_;
+  };
 };
 
-// What one entry's message is made of, besides `x`.
+// What each entry's message is made of, besides `x`.
 template <class Variant, class View>
 class EntryOperands {
   using T = typename Variant::Element;
@@ -176,32 +241,44 @@ class EntryOperands {
   using Team = MessageTeam<Variant, View>;
 
  public:
-  __device__ __forceinline__ void load(const Team& team, typename Variant::Index position) {
-    const Messages& messages = team.launch.view.messages;
-    if constexpr (!Variant::kPlain) {
-      edge_ = team.template load<T>(messages.edge, position);
-      if (messages.weights.width > 1) weights_ = team.template load<T>(messages.weights, position);
-    }
-    if (messages.weights.width == 1) weight_ = *team.template at<T>(messages.weights, position);
+  struct Loaded {
+    typename Team::template Stored<T> edge, weights;
+    T weight;
+  };
+
+  __device__ __forceinline__ explicit EntryOperands(const Team& team)
+      : team_(team),
+        messages_(team.launch.view.messages),
+        by_channel_(!Variant::kPlain && messages_.weights.width > 1),
+        edge_(team.template rows<T>(messages_.edge)),
+        weights_(by_channel_ ? team.template rows<T>(messages_.weights)
+                             : team.template factors<T>(messages_.weights)) {}
+
+  __device__ __forceinline__ Loaded load(typename Variant::Index position) const {
+    Loaded loaded;
+    if constexpr (!Variant::kPlain) loaded.edge = team_.load(edge_, position);
+    if (by_channel_) loaded.weights = team_.load(weights_, position);
+    loaded.weight = weights_.scalar(position);
+    return loaded;
   }
 
-  __device__ __forceinline__ A input(A x, int i) const {
-    return Variant::kPlain ? x : x + edge_[i];
+  __device__ __forceinline__ A input(const Loaded& loaded, A x, int i) const {
+    return Variant::kPlain ? x : x + loaded.edge[i];
   }
-  static __device__ __forceinline__ A activate(const Team& team, A input) {
+  __device__ __forceinline__ A activate(A input) const {
     if constexpr (Variant::kPlain) return input;
-    const Messages& messages = team.launch.view.messages;
-    const A shift = sizeof(A) == 8 ? messages.shift : team.launch.narrow_shift;
-    return (messages.relu && input <= 0 ? 0 : input) + shift;
+    const A shift = sizeof(A) == 8 ? messages_.shift : team_.launch.narrow_shift;
+    return (messages_.relu && input <= 0 ? 0 : input) + shift;
   }
-  __device__ __forceinline__ A weight(const Team& team, int i) const {
-    const int64_t width = team.launch.view.messages.weights.width;
-    return !Variant::kPlain && width > 1 ? weights_[i] : width == 1 ? widen(weight_) : 1;
+  __device__ __forceinline__ A weight(const Loaded& loaded, int i) const {
+    return by_channel_ ? loaded.weights[i] : widen(loaded.weight);
   }
 
  private:
-  typename Team::template Stored<T> edge_, weights_;
-  T weight_;
+  const Team& team_;
+  const Messages& messages_;
+  const bool by_channel_;
+  const typename Team::template Rows<T> edge_, weights_;
 };
 
 }  // namespace gradops::cuda

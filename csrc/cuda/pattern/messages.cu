@@ -22,7 +22,8 @@ class Packing {
     for (const HeadOperand& x : operands) {
       note_count(larger(x.index, x.width) * sizeof(double));
       if (x.width > 1)
-        holds_ &= reinterpret_cast<uintptr_t>(x.data) % 16 == 0 && (x.batch | x.index) % pack_ == 0;
+        holds_ &= reinterpret_cast<uintptr_t>(x.data) % 16 == 0 &&
+                  (x.batch | x.index | x.head) % pack_ == 0;
     }
     return *this;
   }
@@ -36,22 +37,34 @@ class Packing {
   bool holds_;
 };
 
-// Calls `visit` with a MessageVariant. Float64 has only the general one, and a softmax no plain
-// one.
+// Calls `visit` with a MessageVariant. Float64 has only the general ones, a softmax has no plain
+// one, and only a sum has one that is both. These are not lambdas, because in nested ones nvcc's
+// host pass can take T for a reference, and then names a kernel that does not exist.
+template <class T, class State, class Visitor>
+void with_variant_of(bool is_plain, bool is_packed, Visitor visit) {
+  if constexpr (sizeof(T) < 8) {
+    if constexpr (State::kKind != Reduction::kSoftmax) {
+      if (is_packed && is_plain) return visit(MessageVariant<T, State, true, false>{});
+    }
+    if (is_packed) return visit(MessageVariant<T, State, false, false>{});
+  }
+  if constexpr (State::kKind == Reduction::kSum) {
+    if (is_plain) return visit(MessageVariant<T, State, true, true>{});
+  }
+  visit(MessageVariant<T, State, false, true>{});
+}
+
+template <class T, class Visitor>
+void with_variant_of(Reduction reduction, bool is_plain, bool is_packed, Visitor visit) {
+  with_reduction<Math<T>>(reduction, [&](auto state) {
+    with_variant_of<T, decltype(state)>(is_plain, is_packed, visit);
+  });
+}
+
 template <class Visitor>
 void with_variant(const Messages& messages, bool is_plain, bool is_packed, Visitor visit) {
   with_dtype(messages.type, [&](auto element) {
-    using T = decltype(element);
-    with_reduction<Math<T>>(messages.reduction, [&](auto state) {
-      using State = decltype(state);
-      if constexpr (sizeof(T) < 8) {
-        if constexpr (State::kKind != Reduction::kSoftmax) {
-          if (is_packed && is_plain) return visit(MessageVariant<T, State, true, false>{});
-        }
-        if (is_packed) return visit(MessageVariant<T, State, false, false>{});
-      }
-      visit(MessageVariant<T, State, false, true>{});
-    });
+    with_variant_of<decltype(element)>(messages.reduction, is_plain, is_packed, visit);
   });
 }
 
@@ -61,12 +74,14 @@ void launch_pass(void (*kernel)(MessageLaunch<View>), const View& view, const Pl
                  int gathered, int64_t section, Context& context) {
   const Messages& messages = view.messages;
   MessageLaunch<View> arguments{
-      {}, view, static_cast<float>(messages.shift), static_cast<float>(messages.constant_t)};
+      {}, view, 0, static_cast<float>(messages.shift), static_cast<float>(messages.constant_t)};
   arguments.lane_bits = bits_for(ceil_div(smaller(messages.channels, section), Variant::kChannels));
   const int64_t sections = ceil_div(messages.channels, Variant::kChannels << arguments.lane_bits);
-  const SidePass<Sums> pass(side, messages.batches, sections,
+  arguments.section_bits = bits_for(sections);
+  const SidePass<Sums> pass(side, messages.batches,
+                            ((messages.heads - 1) << arguments.section_bits) + sections,
                             {gathered, Variant::kChannels * sizeof(typename Variant::Element),
-                             messages.weights.width == 1});
+                             messages.weights.width == 1 && messages.heads > 1});
   arguments.partials = static_cast<char*>(context.scratch(pass.partial_bytes(arguments.lane_bits)));
   pass.run(kernel, arguments, pass.counters(context), false, context);
 }

@@ -13,8 +13,13 @@ struct ChannelSums {
   static constexpr int E = Variant::kChannels, kNumbers = sizeof(Partial) / sizeof(A);
   static constexpr int kQuad = kPackSize<A>, kQuads = E * kNumbers / kQuad;
 
-  A of[E * kNumbers] = {};
+  A of[E * kNumbers];
 
+  __device__ __forceinline__ ChannelSums() { GRADOPS_EACH(i, E) set(i, Partial{}); }
+
+  __device__ __forceinline__ void set(int i, const Partial& partial) {
+    memcpy(of + i * kNumbers, &partial, sizeof(Partial));
+  }
   __device__ __forceinline__ Partial get(int i) const {
     Partial partial;
     memcpy(static_cast<void*>(&partial), of + i * kNumbers, sizeof(Partial));
@@ -24,7 +29,7 @@ struct ChannelSums {
   __device__ __forceinline__ void update(int i, Change change) {
     Partial partial = get(i);
     change(partial);
-    memcpy(of + i * kNumbers, &partial, sizeof(Partial));
+    set(i, partial);
   }
   __device__ __forceinline__ void merge(const ChannelSums& other, const A (&t)[E]) {
     GRADOPS_EACH(i, E) update(i, [&](Partial& own) { own.merge(other.get(i), t[i]); });
@@ -45,7 +50,7 @@ __global__ void __launch_bounds__(kTaskThreads)
   constexpr int E = Variant::kChannels;
   struct Loaded {
     typename Team::template Stored<T> x;
-    EntryOperands<Variant, AggregateView> own;
+    typename EntryOperands<Variant, AggregateView>::Loaded own;
   };
 
   const AggregateView& view = launch.view;
@@ -54,17 +59,17 @@ __global__ void __launch_bounds__(kTaskThreads)
   A t[E];
   team.load_t(t);
   RowStates<Variant> states;
+  const auto x = team.template rows<T>(view.messages.x);
+  const EntryOperands<Variant, AggregateView> operands(team);
   team.for_each_entry(
       [&](const Entry& entry) {
-        Loaded loaded{team.template load<T>(view.messages.x, entry.partner), {}};
-        loaded.own.load(team, entry.position);
-        return loaded;
+        return Loaded{team.load(x, entry.partner), operands.load(entry.position)};
       },
       [&](const Entry& entry, const Loaded& loaded) {
         A inputs[E];
         GRADOPS_EACH(i, E) {
-          inputs[i] = loaded.own.input(loaded.x[i], i);
-          const A message = loaded.own.weight(team, i) * loaded.own.activate(team, inputs[i]);
+          inputs[i] = operands.input(loaded.own, loaded.x[i], i);
+          const A message = operands.weight(loaded.own, i) * operands.activate(inputs[i]);
           states.update(i, [&](State& state) { state.add(message, t[i]); });
         }
         if (!Variant::kPlain && State::kKind == Reduction::kSum && view.signs.data != nullptr)
@@ -79,20 +84,21 @@ __global__ void __launch_bounds__(kTaskThreads)
     A references[E], totals[E];
     GRADOPS_EACH(i, E) {
       references[i] = states.get(i).reference;
-      totals[i] = states.get(i).total == 0 ? 1 : states.get(i).total;
+      totals[i] = states.get(i).divisor();
     }
-    team.template store<A>(statistics.reference, team.line, references);
-    team.template store<A>(statistics.total, team.line, totals);
-    team.template store<A>(statistics.mean, team.line, results);
+    team.template store_line<A>(statistics.reference, references);
+    team.template store_line<A>(statistics.total, totals);
+    if (State::kKind == Reduction::kSoftmax) team.template store_line<A>(statistics.mean, results);
   } else if (statistics.inverse_count.data != nullptr) {
     const IndexArray& offsets = launch.lines.offsets;
     const int64_t entries =
         team.is_piece() ? offsets[team.line + 1] - offsets[team.line] : team.entries;
     const auto divisor = static_cast<A>(larger(entries, 1));
     GRADOPS_EACH(i, E) results[i] /= divisor;
-    if (team.channel == 0) *team.template at<A>(statistics.inverse_count, team.line) = 1 / divisor;
+    if (team.channel == 0)
+      *team.template rows<A>(statistics.inverse_count, 0)[team.line] = 1 / divisor;
   }
-  team.template store<T>(view.out, team.line, results);
+  team.template store_line<T>(view.out, results);
 }
 
 // The gradients of `x` and, for a softmax, of `t`.
@@ -127,7 +133,7 @@ __global__ void __launch_bounds__(kTaskThreads)
     typename Team::template Stored<A> reference, mean;
     A inverse_count;
     unsigned signs;
-    EntryOperands<Variant, AggregateGradView> own;
+    typename EntryOperands<Variant, AggregateGradView>::Loaded own;
   };
 
   const AggregateGradView& view = launch.view;
@@ -137,26 +143,30 @@ __global__ void __launch_bounds__(kTaskThreads)
   A t[E];
   team.load_t(t);
   typename Team::template Stored<T> x = {};
-  if (!(kPlain && kIsSum)) x = team.template load<T>(view.messages.x, team.line);
+  if (!(kPlain && kIsSum)) x = team.load(team.template rows<T>(view.messages.x), team.line);
   const bool has_signs = !kPlain && kIsSum && view.signs.data != nullptr;
   LineSums<Variant> sums;
+  const EntryOperands<Variant, AggregateGradView> operands(team);
+  const auto shares = team.template rows<Share>(view.share);
+  const auto references = team.template rows<A>(statistics.reference),
+             means = team.template rows<A>(statistics.mean),
+             inverse_counts = team.template factors<A>(statistics.inverse_count);
+  const auto edge_grads = team.template rows<T>(view.edge_grad);
 
   const auto fetch = [&](const Entry& entry) {
     const auto row = !kPlain && view.walks_rows ? team.line : entry.partner;
-    Loaded loaded{team.template load<Share>(view.share, row), {}, {}, 1, 0, {}};
-    if (!kIsSum) loaded.reference = team.template load<A>(statistics.reference, row);
-    if (kIsSoftmax) loaded.mean = team.template load<A>(statistics.mean, row);
-    if (kIsSum && statistics.inverse_count.data != nullptr)
-      loaded.inverse_count = *team.template at<A>(statistics.inverse_count, row);
+    Loaded loaded{team.load(shares, row), {}, {}, 1, 0, operands.load(entry.position)};
+    if (!kIsSum) loaded.reference = team.load(references, row);
+    if (kIsSoftmax) loaded.mean = team.load(means, row);
+    if (kIsSum) loaded.inverse_count = inverse_counts.scalar(row);
     if (has_signs) loaded.signs = team.load_signs(entry.position);
-    loaded.own.load(team, entry.position);
     return loaded;
   };
   team.for_each_entry(fetch, [&](const Entry& entry, const Loaded& loaded) {
     A input_grads[E], weight_grads[E], weight_sum = 0;
     GRADOPS_EACH(i, E) {
-      const A input = loaded.own.input(x[i], i), activated = loaded.own.activate(team, input),
-              weight = loaded.own.weight(team, i);
+      const A input = operands.input(loaded.own, x[i], i), activated = operands.activate(input),
+              weight = operands.weight(loaded.own, i);
       const MessageSlopes<A> slopes = State::slopes(
           kIsSum ? loaded.share[i] * loaded.inverse_count : loaded.share[i], weight * activated,
           {loaded.reference[i], loaded.mean[i]}, t[i], view.holds_softmax_constant);
@@ -171,13 +181,14 @@ __global__ void __launch_bounds__(kTaskThreads)
       });
     }
     if constexpr (!kPlain) {
-      team.template store<T>(view.edge_grad, entry.position, input_grads);
-      team.template store<T>(view.channel_weights_grad, entry.position, weight_grads);
+      team.store(edge_grads, entry.position, input_grads);
+      if (view.channel_weights_grad.data != nullptr)
+        team.store(team.template rows<T>(view.channel_weights_grad), entry.position, weight_grads);
       if (view.weight_sums.data == nullptr) return;
       for (int distance = 1; distance < team.lanes; distance *= 2)
         weight_sum += __shfl_xor_sync(team.mask(), weight_sum, distance);
       if (team.lane == 0)
-        *team.template at<A>(view.weight_sums, entry.position, team.head) = weight_sum;
+        *team.template rows<A>(view.weight_sums, team.head)[entry.position] = weight_sum;
     }
   });
 
@@ -185,10 +196,10 @@ __global__ void __launch_bounds__(kTaskThreads)
   if (!complete_line(team, sums, t)) return;
   A grads[E];
   GRADOPS_EACH(i, E) grads[i] = sums.get(i).of[0];
-  team.template store<T>(view.x_grad, team.line, grads);
+  team.template store_line<T>(view.x_grad, grads);
   if constexpr (kIsSoftmax) {
     GRADOPS_EACH(i, E) grads[i] = sums.get(i).of[1];
-    team.template store<A>(view.t_grad, team.line, grads);
+    team.template store_line<A>(view.t_grad, grads);
   }
 }
 

@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kThreads) summary_kernel(const SummaryPlan pla
   if (plan.fewer_shares != nullptr)
     return store_pack(static_cast<A*>(plan.fewer_shares) + 2 * blockIdx.x,
                       Pack<A, 2>::from(totals));
-  *static_cast<A*>(plan.summary.loss) = plan.summary.is_mean ? totals[0] / totals[1] : totals[0];
+  *static_cast<A*>(plan.summary.loss) = plan.summary.reduced(totals[0], totals[1]);
   *static_cast<A*>(plan.summary.weight) = totals[1];
 }
 

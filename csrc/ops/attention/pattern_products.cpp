@@ -3,7 +3,9 @@
 
 #include <ATen/ops/empty.h>
 
+#include "core/pattern/messages.h"
 #include "cpu/mv/sparse_rows.h"
+#include "ops/attention/plans.h"
 #include "ops/framework/operators.h"
 #include "ops/framework/tensor_views.h"
 #include "ops/sparse/cusparse_product.h"
@@ -31,6 +33,15 @@ Tensor sddmm_kernel(const Tensor& a, const Tensor& b, at::TensorList arrays) {
   return result;
 }
 
+void run_as_aggregation(const Checks& check, const PatternCall& call, const Pattern& pattern,
+                        const SpmmView& view) {
+  Messages messages{view.shape.type, Reduction::kSum,  view.shape.batches,
+                    view.sums.width, view.shape.heads, view.features};
+  messages.weights = view.weights;
+  const Held<LinePlan> plan = plan_of(pattern, view.shape.lines);
+  call.run(check, AggregateView{messages, {view.shape.lines, plan.plan}, view.sums});
+}
+
 Tensor spmm_kernel(const Tensor& weights, const Tensor& x, at::TensorList arrays) {
   const Checks check("spmm");
   const Pattern pattern(arrays);
@@ -45,7 +56,11 @@ Tensor spmm_kernel(const Tensor& weights, const Tensor& x, at::TensorList arrays
   const SpmmView view{product_of(call, pattern, x), call.operand(weights), call.operand(x),
                       call.operand(result)};
   const bool done = x.is_cpu() ? cpu::run_as_sparse_rows(view) : run_in_cusparse(pattern, view);
-  if (!done) call.run(check, view);
+  if (done) return result;
+  // The bare rows of a sparse matrix are seen only once, and a plan for them would take more memory
+  // than PyTorch's product does.
+  const bool follows_plan = x.is_cuda() && (pattern.has_columns() || pattern.order());
+  follows_plan ? run_as_aggregation(check, call, pattern, view) : call.run(check, view);
   return result;
 }
 

@@ -84,6 +84,7 @@ void run_on(c10::Device device, const ComparisonView& view) { run_on_cuda(device
 void run_on(c10::Device device, const StackView& view) { run_on_cuda(device, view); }
 void run_on(c10::Device device, const UnfoldView& view) { run_on_cuda(device, view); }
 void run_on(c10::Device device, const EdgeDotsView& view) { run_on_cuda(device, view); }
+void run_on(c10::Device device, const ScalingView& view) { run_on_cuda(device, view); }
 
 bool mixes_dtypes(c10::Device device) { return device.is_cuda(); }
 

@@ -8,6 +8,7 @@
 #include "core/index/match.h"
 #include "core/layer/edge_dots.h"
 #include "core/layer/maps.h"
+#include "core/layer/scaling.h"
 #include "core/pattern/attention.h"
 #include "core/pattern/products.h"
 #include "core/slice/views.h"
@@ -38,6 +39,7 @@ void run_on(c10::Device device, const ComparisonView& view);
 void run_on(c10::Device device, const StackView& view);
 void run_on(c10::Device device, const UnfoldView& view);
 void run_on(c10::Device device, const EdgeDotsView& view);
+void run_on(c10::Device device, const ScalingView& view);
 
 // Whether the slice engine takes a 16-bit slice input, and converts between 16 bits and float32.
 bool mixes_dtypes(c10::Device device);

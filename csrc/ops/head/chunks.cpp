@@ -19,11 +19,7 @@ constexpr int64_t kAlignedClasses = 64;
 // Every chunk reads the whole weight and updates the sum of its gradient, so chunks are large.
 constexpr int64_t kMostChunkRows = 4096, kMostChunkBytes = 1'200'000'000, kTileRows = 128;
 
-int64_t rows_per_chunk(int64_t rows, int64_t row_bytes) {
-  const int64_t fitting = std::clamp<int64_t>(kMostChunkBytes / row_bytes, 1, kMostChunkRows);
-  const int64_t multiple = fitting < kTileRows ? 1 : kTileRows;
-  return smaller(rows, even_piece(rows, fitting / multiple * multiple, multiple));
-}
+int64_t pitch_of(const Tensor& weight) { return round_up(weight.size(0), kAlignedClasses); }
 
 // Whether PyTorch can add a product of such 16-bit matrices to a float32 one.
 bool has_widening_product(const Tensor& matrix) {
@@ -128,18 +124,21 @@ Tensor HeadChunks::Chunk::part_of(const Tensor& per_row) const {
   return per_row.defined() && per_row.dim() > 0 ? per_row.narrow(0, first, input.size(0)) : per_row;
 }
 
-HeadChunks::HeadChunks(const Head& head, uint32_t wanted)
+HeadChunks::HeadChunks(const Head& head, uint32_t wanted, bool may_split_classes)
     : head_(head),
       wanted_(head.bias.defined() ? wanted : wanted & ~positions(kHeadBias)),
       rows_(head.rows.empty() ? Tensor() : head.rows[0]),
       input_(head.input.reshape({head.scoring.target.numel(), head.input.size(-1)})),
-      targets_(walked(head.scoring.target.reshape(-1)).to(at::kLong)),
-      gradients_(allocate_head_gradients(head, wanted)) {
+      targets_(walked(head.scoring.target.reshape(-1)).to(at::kLong)) {
   // The odd classes at the end get small products of their own, which spares a padded weight.
   const int64_t classes = head.weight.size(0), odd = classes % kAlignedClasses;
   if (odd > 0) blocks_.emplace_back(classes - odd, odd);
   if (classes > odd) blocks_.emplace_back(0, classes - odd);
-  const bool has_products = targets_.numel() > 0 && classes > 0;
+  const int64_t rows = targets_.numel();
+  const bool has_products = rows > 0 && classes > 0;
+  by_classes_ = may_split_classes && wants(kHeadWeight) && rows > 0 && 2 * rows <= classes;
+  gradients_ = allocate_head_gradients(head, wanted & ~(by_classes_ ? positions(kHeadWeight) : 0));
+  if (by_classes_) gradients_[kHeadWeight] = at::empty(head.weight.sizes(), input_.options());
   if (rows_.defined() || !has_products) gradients_[kHeadInput].zero_();
   if (!has_products) gradients_[kHeadWeight].zero_();
   gradients_[kHeadBias].zero_();
@@ -156,12 +155,25 @@ Tensor HeadChunks::unwalked(const Tensor& values) const {
   return all;
 }
 
+// The weight's gradient is rounded only after the walk, so until then its memory can hold logits.
+int64_t HeadChunks::rows_per_chunk() const {
+  const Tensor& weight = head_.weight;
+  const int64_t rows = targets_.numel(), element = weight.element_size();
+  const bool has_room = wants(kHeadWeight) && element == 2;
+  const int64_t bytes = kMostChunkBytes + (has_room ? weight.numel() * element : 0),
+                most = larger(kMostChunkRows, has_room ? 2 * weight.size(1) : 0);
+  const int64_t fitting = std::clamp<int64_t>(bytes / (pitch_of(weight) * element), 1, most);
+  const int64_t multiple = fitting < kTileRows ? 1 : kTileRows;
+  return smaller(rows, even_piece(rows, fitting / multiple * multiple, multiple));
+}
+
 void HeadChunks::walk(c10::function_ref<void(const Chunk&)> visit) {
   const int64_t rows = targets_.numel(), classes = head_.weight.size(0);
   if (rows == 0 || classes == 0) return;
-  const int64_t pitch = round_up(classes, kAlignedClasses);
-  const int64_t most = rows_per_chunk(rows, pitch * input_.element_size());
-  const Tensor room = at::empty({most, pitch}, input_.options()).narrow(1, 0, classes);
+  if (by_classes_) return walk_classes(visit);
+  const int64_t most = rows_per_chunk();
+  const Tensor room =
+      at::empty({most, pitch_of(head_.weight)}, input_.options()).narrow(1, 0, classes);
   for (int64_t first = 0; first < rows; first += most) {
     const int64_t count = smaller(most, rows - first);
     Chunk chunk{first,
@@ -169,24 +181,58 @@ void HeadChunks::walk(c10::function_ref<void(const Chunk&)> visit) {
                                 : input_.narrow(0, first, count),
                 room.narrow(0, 0, count), head_.scoring};
     chunk.scoring.target = chunk.part_of(targets_);
-    compute_logits(chunk);
+    for (const auto& [first_class, size] : blocks_)
+      compute_logits(chunk.logits.narrow(1, first_class, size), chunk.input, first_class);
     visit(chunk);
     add_gradients(chunk);
   }
 }
 
-void HeadChunks::compute_logits(const Chunk& chunk) const {
-  for (const auto& [first, size] : blocks_) {
-    Tensor logits = chunk.logits.narrow(1, first, size);
-    const Tensor weight = head_.weight.narrow(0, first, size).t();
-    head_.bias.defined()
-        ? at::addmm_out(logits, head_.bias.narrow(0, first, size), chunk.input, weight)
-        : at::mm_out(logits, chunk.input, weight);
+// A chunk completes its part of the weight's gradient, and adds to the input's, which is smaller.
+void HeadChunks::walk_classes(c10::function_ref<void(const Chunk&)> visit) {
+  const int64_t rows = targets_.numel(), pitch = pitch_of(head_.weight);
+  const int64_t elements = smaller(kMostChunkBytes / input_.element_size(), kMostChunkRows * pitch);
+  const int64_t fitting = larger(elements / rows / kAlignedClasses, 1) * kAlignedClasses,
+                most = even_piece(pitch, fitting, kAlignedClasses);
+  Chunk chunk{0, rows_.defined() ? input_.index_select(0, rows_) : input_, {}, head_.scoring};
+  chunk.scoring.target = targets_;
+  const Tensor input = rows_.defined() ? chunk.input : counted_rows(chunk.input, chunk.scoring);
+  const Tensor room = at::empty({rows, most}, input.options());
+  const at::ScalarType exact = accumulation_dtype(input);
+  const Tensor of_input =
+      wants(kHeadInput) ? at::empty(input.sizes(), input.options().dtype(exact)) : Tensor();
+  for (const auto& [begin, size] : blocks_) {
+    for (int64_t first = begin; first < begin + size; first += most) {
+      const int64_t count = smaller(most, begin + size - first);
+      const Tensor grad = chunk.logits = room.narrow(1, 0, count);
+      chunk.first_class = first;
+      compute_logits(chunk.logits, chunk.input, first);
+      visit(chunk);
+      if (wants(kHeadInput))
+        add_product(of_input, grad, head_.weight.narrow(0, first, count),
+                    first == blocks_[0].first);
+      Tensor of_weight = gradients_[kHeadWeight].narrow(0, first, count);
+      if (input.scalar_type() == exact) {
+        add_product(of_weight, grad.t(), input, true);
+      } else {
+        at::mm_out(of_weight, grad.t(), input);
+      }
+      if (wants(kHeadBias))
+        gradients_[kHeadBias].narrow(0, first, count).copy_(grad.sum(0, false, exact));
+    }
   }
+  if (wants(kHeadInput)) keep_input_gradient(chunk, of_input.to(input.scalar_type()));
+}
+
+void HeadChunks::compute_logits(Tensor logits, const Tensor& input, int64_t first_class) const {
+  const int64_t size = logits.size(1);
+  const Tensor weight = head_.weight.narrow(0, first_class, size).t();
+  head_.bias.defined()
+      ? at::addmm_out(logits, head_.bias.narrow(0, first_class, size), input, weight)
+      : at::mm_out(logits, input, weight);
 }
 
 void HeadChunks::add_gradients(const Chunk& chunk) {
-  const auto wants = [&](HeadPart part) { return (wanted_ & positions(part)) != 0; };
   const Tensor input = wants(kHeadWeight) && !rows_.defined()
                            ? counted_rows(chunk.input, chunk.scoring)
                            : chunk.input;
@@ -205,10 +251,13 @@ void HeadChunks::add_gradients(const Chunk& chunk) {
   }
   if (wants(kHeadBias))
     gradients_[kHeadBias].add_(chunk.logits.sum(0, false, accumulation_dtype(input_)));
-  if (!wants(kHeadInput)) return;
+  if (wants(kHeadInput)) keep_input_gradient(chunk, of_input);
+}
+
+void HeadChunks::keep_input_gradient(const Chunk& chunk, const Tensor& gradient) {
   Tensor all = gradients_[kHeadInput].view(input_.sizes());
-  rows_.defined() ? all.index_copy_(0, chunk.part_of(rows_), of_input)
-                  : chunk.part_of(all).copy_(of_input);
+  rows_.defined() ? all.index_copy_(0, chunk.part_of(rows_), gradient)
+                  : chunk.part_of(all).copy_(gradient);
 }
 
 }  // namespace gradops

@@ -34,13 +34,15 @@ class HeadChunks {
     int64_t first;
     Tensor input, logits;
     Scoring scoring;
+    int64_t first_class = 0;
 
     // A 0-D or undefined tensor stays.
     Tensor part_of(const Tensor& per_row) const;
   };
 
-  // `wanted` has a bit for each part whose gradient the chunks will add up.
-  HeadChunks(const Head& head, uint32_t wanted);
+  // `wanted` has a bit for each part whose gradient the chunks will add up. Visits that know the
+  // rows' scores already can take chunks that hold only some of the classes.
+  HeadChunks(const Head& head, uint32_t wanted, bool may_split_classes = false);
 
   const Tensor& targets() const { return targets_; }
   Tensor walked(const Tensor& per_row) const;
@@ -50,11 +52,15 @@ class HeadChunks {
   // Each visit must leave the logits' gradient in their place, if any gradient is wanted.
   void walk(c10::function_ref<void(const Chunk&)> visit);
 
-  // Those of the weight and the bias are not rounded to 16 bits. One that is not wanted is empty.
+  // Sums over chunks of rows are not rounded to 16 bits. One that is not wanted is empty.
   Tensors gradients() const { return gradients_; }
 
  private:
-  void compute_logits(const Chunk& chunk) const;
+  bool wants(HeadPart part) const { return (wanted_ & positions(part)) != 0; }
+  int64_t rows_per_chunk() const;
+  void walk_classes(c10::function_ref<void(const Chunk&)> visit);
+  void compute_logits(Tensor logits, const Tensor& input, int64_t first_class) const;
+  void keep_input_gradient(const Chunk& chunk, const Tensor& gradient);
   void add_gradients(const Chunk& chunk);
 
   const Head& head_;
@@ -62,6 +68,7 @@ class HeadChunks {
   Tensor rows_, input_, targets_;
   // The first class and the size of each run of classes that gets products of its own.
   c10::SmallVector<std::pair<int64_t, int64_t>, 2> blocks_;
+  bool by_classes_ = false;
   Tensors gradients_;
 };
 

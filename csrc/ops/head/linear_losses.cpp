@@ -7,6 +7,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "ops/framework/cards.h"
+#include "ops/framework/engines.h"
 #include "ops/framework/operators.h"
 #include "ops/framework/plain_backward.h"
 #include "ops/head/linear_scores.h"
@@ -72,7 +73,13 @@ Tensor times_upstream(const Tensor& unit, const Tensor& grad, at::ScalarType typ
   const bool is_last =
       !torch::autograd::get_current_graph_task_keep_graph() && !(unit.is_cuda() && is_capturing());
   Tensor result = is_last && unit.scalar_type() == type ? unit : at::empty_like(unit, type);
-  return at::mul_out(result, unit, factor);
+  const bool narrows = type == at::kBFloat16 && unit.scalar_type() == at::kFloat &&
+                       grad.scalar_type() == at::kFloat && grad.device() == unit.device();
+  if (!narrows || !unit.is_cuda() || !unit.is_contiguous())
+    return at::mul_out(result, unit, factor);
+  run_on(unit.device(), ScalingView{unit.const_data_ptr<float>(), grad.const_data_ptr<float>(),
+                                    static_cast<BFloat16*>(result.data_ptr()), unit.numel()});
+  return result;
 }
 
 Tensors linear_loss_vjp(const Call& call, const Tensors& grads) {

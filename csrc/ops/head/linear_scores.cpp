@@ -22,10 +22,11 @@ Tensors linear_scores_kernel(Values arguments) {
 }
 
 Tensors recomputed_gradients(const Head& head, ScoresUpstream upstream, uint32_t wanted) {
-  HeadChunks chunks(head, wanted);
+  HeadChunks chunks(head, wanted, true);
   for (Tensor& operand : upstream.per_row) operand = chunks.walked(operand);
   chunks.walk([&](const HeadChunks::Chunk& chunk) {
     ScoresUpstream own = upstream;
+    own.first_class += chunk.first_class;
     for (Tensor& operand : own.per_row) operand = chunk.part_of(operand);
     own.write_gradient(chunk.scoring, chunk.logits, chunk.logits);
   });

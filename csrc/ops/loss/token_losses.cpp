@@ -86,7 +86,10 @@ Tensor EntropyTerms::loss(const Tensors& scores) const {
   if (smoothing > 0) rows = plus(rows, at::rsub(scores[kSpreadScore], 0, smoothing).div(classes));
   if (z_loss > 0) rows = rows.addcmul(scores[kLogSumScore], scores[kLogSumScore], z_loss);
   if (reduction == at::Reduction::None) return rows;
-  return reduction == at::Reduction::Mean ? rows.sum() / scores[kRowWeight].sum() : rows.sum();
+  if (reduction == at::Reduction::Sum) return rows.sum();
+  const Tensor weight = scores[kRowWeight].sum(), mean = rows.sum() / weight;
+  // As in PyTorch, a mean without any weight is NaN even where smoothing leaves it a loss.
+  return smoothing > 0 ? mean * (weight / weight) : mean;
 }
 
 Tensor EntropyTerms::per_row(const Tensor& grad, const Tensors& scores) const {

@@ -8,6 +8,8 @@
 #include <ATen/ops/_sparse_mm_native.h>
 #include <ATen/ops/mm_ops.h>
 #include <ATen/ops/mv_ops.h>
+#include <ATen/ops/sparse_sampled_addmm.h>
+#include <ATen/ops/zeros_like.h>
 #include <torch/csrc/autograd/function.h>
 
 #include "ops/framework/operators.h"
@@ -39,20 +41,61 @@ Tensors product_vjp(const Call& call, const Tensors& grads) {
                         {call.needs(0), call.needs(1)});
 }
 
+// PyTorch has few sparse products in 16 bits, and no gradient for CSC.
+bool stock_has_product(const Tensor& mat) {
+  return !c10::isReducedFloatingType(mat.scalar_type()) &&
+         !(mat.layout() == at::kSparseCsc && mat.requires_grad());
+}
+
+// A checkpoint may hold a backward pass that makes a graph. If the patch begins or ends before the
+// recomputation, PyTorch's node and ours must save the same tensors in it, so ours takes its steps.
+bool follows_stock(const Call& call, const Tensor& grad) {
+  const Tensor& mat = call.tensor(0);
+  return c10::GradMode::is_enabled() && has_saved_tensor_hooks() && stock_has_product(mat) &&
+         grad.scalar_type() == mat.scalar_type();
+}
+
+Tensor stock_grad_of_other(const Call& call, const Tensor& grad) {
+  if (!call.needs(1)) return {};
+  const Tensor transposed = call.tensor(0).t().conj();
+  return grad.dim() == 1 ? transposed.mv(grad) : transposed.mm(grad);
+}
+
+Tensors sparse_mm_vjp(const Call& call, const Tensors& grads) {
+  const Tensor grad = strided_grad(grads[0]), &mat = call.tensor(0);
+  if (!follows_stock(call, grad)) return product_vjp(call, grads);
+  Tensor of_mat;
+  if (call.needs(0) && mat.is_sparse()) {
+    const Tensor entries = mat.coalesce();
+    of_mat = grad.mm(call.tensor(1).mH()).sparse_mask(entries);
+  } else if (call.needs(0)) {
+    of_mat = at::sparse_sampled_addmm(at::zeros_like(mat), grad, call.tensor(1).mH());
+  }
+  return {of_mat, stock_grad_of_other(call, grad)};
+}
+
 // For `@`, PyTorch's gradient has a value at every position. Whoever looks at it must get that.
 Tensors matmul_vjp(const Call& call, const Tensors& grads) {
+  const Tensor grad = strided_grad(grads[0]), &other = call.tensor(1);
+  const auto of_mat = [&]() -> Tensor {
+    if (!call.needs(0)) return {};
+    return grad.dim() == 1 ? grad.outer(other.conj()) : grad.mm(other.mH());
+  };
+  if (follows_stock(call, grad)) {
+    if (grad.dim() == 1) return {of_mat(), stock_grad_of_other(call, grad)};
+    const Tensor of_other = stock_grad_of_other(call, grad);
+    return {of_mat(), of_other};
+  }
   if (!call.needs(0) || !gradient_is_seen()) return product_vjp(call, grads);
   Call of_other = call;
   of_other.needed &= positions(1);
-  const Tensor grad = strided_grad(grads[0]), &other = call.tensor(1);
-  return {other.dim() == 1 ? grad.outer(other.conj()) : grad.mm(other.mH()),
-          product_vjp(of_other, grads)[1]};
+  return {of_mat(), product_vjp(of_other, grads)[1]};
 }
 
 // Each stand-in saves the very tensors that PyTorch's operator does, in the same order.
 Derivative product_derivative(uint32_t (*unread)(Values, uint32_t), bool last_first) noexcept {
   Derivative derivative =
-      with_sparse_arguments({"GradopsMmBackward", 2, positions(0, 1), positions(), product_vjp});
+      with_sparse_arguments({"GradopsMmBackward", 2, positions(0, 1), positions(), sparse_mm_vjp});
   derivative.unread = unread;
   derivative.saves_last_first = last_first;
   return derivative;
@@ -67,12 +110,9 @@ const Derivative kMmDerivative =
     with(product_derivative(unread_factors, true), &Derivative::vjp, matmul_vjp);
 const Derivative kMvStandInDerivative = with(kMmDerivative, &Derivative::saves_last_first, false);
 
-// What PyTorch can't do stays ours under a mode that is not a trace. It has few sparse products in
-// 16 bits, and no gradient for CSC.
+// What PyTorch can't do stays ours under a mode that is not a trace.
 bool must_stay_stock(const Tensor& mat) {
-  const bool stock_has_it = !c10::isReducedFloatingType(mat.scalar_type()) &&
-                            !(mat.layout() == at::kSparseCsc && mat.requires_grad());
-  return stock_has_it ? is_watched() : is_traced();
+  return stock_has_product(mat) ? is_watched() : is_traced();
 }
 
 // Our nodes read a gradient only at the stored entries, so no result changes.

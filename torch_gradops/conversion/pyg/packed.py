@@ -6,10 +6,11 @@ Composed of PyTorch's operators, a layer has some 25 autograd nodes, and the GPU
 from collections.abc import Callable, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn import Module
-from torch_geometric.nn import MessagePassing
+from torch_geometric.nn import Linear, MessagePassing
 
 from torch_gradops._library import ops
 from torch_gradops.conversion.adapter import FUSED, Outcome
@@ -64,6 +65,20 @@ def can_pack(
         return False
     parameters = [each for owner in (layer, *lins) for each in owner._parameters.values()]
     return len({each.dtype for each in parameters if each is not None}) == 1
+
+
+def can_stack(around: Surroundings, lins: Sequence[Linear]) -> bool:
+    """Whether compiled code may take one product for maps of the same input, as `project` does."""
+    if not (torch.compiler.is_compiling() and all([around.is_plain(lin) for lin in lins])):
+        return False
+    first = lins[0]
+    kind = first.weight.dtype, first.weight.shape, first.bias is None
+    return all([(lin.weight.dtype, lin.weight.shape, lin.bias is None) == kind for lin in lins])
+
+
+def stacked(x: Tensor, lins: Sequence[Linear]) -> tuple[Tensor, ...]:
+    bias = None if lins[0].bias is None else torch.cat([lin.bias for lin in lins])
+    return F.linear(x, torch.cat([lin.weight for lin in lins]), bias).chunk(len(lins), 1)
 
 
 def project(

@@ -91,7 +91,13 @@ def forward(
         out = _packed(layer, graph, source, stacked, features, folds)
         lin_skip = None if stacks_skip else lin_skip
     else:
-        out, weights = _composed(layer, graph, source, target, features, folds, return_weights)
+        if target is source and packed.can_stack(around, stacked):
+            maps = packed.stacked(source, stacked)
+        else:
+            maps = lins[0](target), lins[1](source), lins[2](source)
+        out, weights = _composed(layer, graph, maps, features, folds, return_weights)
+        if len(maps) > len(lins):
+            out, lin_skip = out + maps[-1], None
     if not layer.concat:
         out = out.view(-1, layer.heads, layer.out_channels).mean(1)
     if lin_skip is not None:
@@ -121,16 +127,14 @@ def _packed(
 def _composed(
     layer: TransformerConv,
     graph: Graph,
-    source: Tensor,
-    target: Tensor,
+    maps: tuple[Tensor, ...],
     features: Tensor | None,
     folds: bool,
     return_weights: bool,
 ) -> tuple[Tensor, Tensor]:
     """The `[targets, H * C]` sums, and the weights if they are wanted."""
     by_head = -1, layer.heads, layer.out_channels
-    q = layer.lin_query(target).view(by_head)
-    k, v = layer.lin_key(source).view(by_head), layer.lin_value(source).view(by_head)
+    q, k, v = (each.view(by_head) for each in maps[:3])
     folded = bias = edge_key = edge_value = None
     if features is not None and folds:
         folded = Folded(layer, graph, features)

@@ -15,11 +15,12 @@ from torch_gradops.conversion.marks import note, recalled
 from torch_gradops.conversion.pyg.graph import Graph, is_adjacency
 from torch_gradops.conversion.pyg.inputs import refusal_of_edges
 from torch_gradops.conversion.pyg.obstacles import has_passing_hooks, reason_for_stock
-from torch_gradops.conversion.pyg.passing import reducing, utilities
+from torch_gradops.conversion.pyg.passing import reducing
 from torch_gradops.conversion.pyg.passing.calls import Call, current_call, run_as_call
 from torch_gradops.conversion.pyg.passing.hetero import attention_of
 from torch_gradops.conversion.pyg.passing.nodes import nodes_of
 from torch_gradops.conversion.pyg.passing.screening import takes_lazy_messages
+from torch_gradops.conversion.pyg.passing.selecting import selecting_in_order
 from torch_gradops.conversion.pyg.passing.signatures import Signature, are_pygs
 from torch_gradops.conversion.pyg.passing.steps import (
     OWN_AGGREGATION,
@@ -203,7 +204,7 @@ def drive(
 
     if isinstance(steps, str):
         before = (0, 0) if call is None else (call.reductions, call.products)
-        with utilities.selecting_in_order(None, None if doubt else edges):
+        with selecting_in_order(None, None if doubt else edges):
             result = driver.stock(layer, *arguments, **given)
         outcome = Outcome("stock", steps)
         if call is not None:

@@ -15,6 +15,7 @@ from torch_gradops.conversion.pyg.passing.hetero import attention_of
 from torch_gradops.conversion.pyg.passing.lazy import Form, LazyMessage, computed, spread
 from torch_gradops.conversion.pyg.passing.nodes import Nodes
 from torch_gradops.conversion.pyg.passing.screening import is_inert, takes_lazy_messages
+from torch_gradops.conversion.pyg.passing.selecting import selecting_in_order
 from torch_gradops.conversion.pyg.passing.signatures import Signature
 
 OWN_MESSAGE = Outcome("partly fused", "its own message runs on gathered features")
@@ -58,7 +59,7 @@ class Steps:
         is_lazy = has_fusable_aggregation and all([is_inert(each) for each in self.values.values()])
         self._gather(is_lazy and takes_lazy_messages(layer))
         arguments = self._arguments(0)
-        with utilities.selecting_in_order(type(layer).message, self.edges):
+        with selecting_in_order(type(layer).message, self.edges):
             messages = layer.message(**arguments)
         outs = self._reduce(messages, reducers) if self._is_same_graph() else []
         if not outs:

@@ -2,11 +2,9 @@
 
 import contextlib
 from collections.abc import Callable
-from types import FunctionType
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch_geometric import Index
 
 from torch_gradops._detours import add_route
@@ -20,7 +18,7 @@ from torch_gradops.conversion.pyg.cache import Memo
 from torch_gradops.conversion.pyg.graph import Graph, is_adjacency
 from torch_gradops.conversion.pyg.inputs import has_kernels, is_floating, refusal_of_edges
 from torch_gradops.conversion.pyg.passing.calls import Call, current_call, run_outside
-from torch_gradops.conversion.pyg.passing.lazy import Form, LazyMessage, spread
+from torch_gradops.conversion.pyg.passing.lazy import Form, LazyMessage
 from torch_gradops.conversion.pyg.passing.reducing import Reducer, fuse, reduce_entries
 
 Stock = Callable[..., Tensor]
@@ -28,10 +26,9 @@ Stock = Callable[..., Tensor]
 _grouped_softmax: Callable[..., Tensor] = ops._grouped_softmax.default
 _REDUCTIONS = {"sum": SUM, "add": SUM, "mean": MEAN, "max": MAX, "amax": MAX}
 _REDUCTIONS |= {"min": MIN, "amin": MIN}
-_NOTHING = contextlib.nullcontext()
 
 
-def _acting_call() -> Call | None:
+def acting_call() -> Call | None:
     call = current_call()
     return None if call is None or call.reason_for_stock else call
 
@@ -56,7 +53,7 @@ def group_by(index: Tensor, pattern: Pattern, call: Call | None) -> None:
 
 def _groups(src: object, index: object, dim: object, count: object) -> Pattern | None:
     """A pattern with `count` rows, which are the groups of `src` along `dim`."""
-    call, known = _acting_call(), None
+    call, known = acting_call(), None
     if torch.compiler.is_compiling():
         known = getattr(index, "_gradops_pattern", None)
     elif call is not None and call.targets is not None and call.targets[0] is index:
@@ -68,13 +65,13 @@ def _groups(src: object, index: object, dim: object, count: object) -> Pattern |
     if index.dim() != 1 or index.shape[0] != src.shape[dim]:
         return None
     if known is None or not isinstance(count, (int, torch.SymInt)) or known.shape[0] != count:
-        known = None if call is None else _sorted(index, count)
+        known = None if call is None else sorted_groups(index, count)
     if call is not None and known is not None:
         call.reductions += 1
     return known
 
 
-def _sorted(index: Tensor, count: object) -> Pattern | None:
+def sorted_groups(index: Tensor, count: object) -> Pattern | None:
     index = index.as_tensor() if isinstance(index, Index) else index
     if not adds_in_any_order(index) or not has_kernels(index.device) or index.numel() == 0:
         return None
@@ -117,7 +114,7 @@ def _softmax(
 
 def _spmm(stock: Stock, src: Tensor, other: Tensor, reduce: str) -> Tensor:
     """A maximum stays with PyG, whose gradient goes to the first of its ties here."""
-    call = _acting_call()
+    call = acting_call()
     if call is None or reduce not in ("sum", "add", "mean") or not is_adjacency(src):
         return stock(src, other, reduce)
     is_usual = is_floating(other) and other.dim() == src.dim() == 2 and not src.dense_dim()
@@ -143,7 +140,7 @@ def _gcn_norm(
     dtype: torch.dtype | None,
 ) -> tuple[Tensor, Tensor]:
     """Without weights, the result follows from the graph alone, and is kept with it."""
-    options, call = (num_nodes, improved, add_self_loops, flow, dtype), _acting_call()
+    options, call = (num_nodes, improved, add_self_loops, flow, dtype), acting_call()
     if call is None or edge_weight is not None or type(num_nodes) is not int or is_recorded():
         return stock(edge_index, edge_weight, *options)
     is_plain = type(edge_index) is Tensor and not is_adjacency(edge_index)
@@ -167,46 +164,37 @@ def _gcn_norm(
     return index, weights.clone()
 
 
+def _add_remaining_self_loops(
+    stock: Callable[..., tuple[Tensor, Tensor | None]],
+    edge_index: Tensor,
+    edge_attr: Tensor | None,
+    fill_value: float | Tensor | str | None,
+    num_nodes: int | None,
+) -> tuple[Tensor, Tensor | None]:
+    """Of a node's repeated self-loops, PyG keeps the last one's value on the CPU and any on a GPU."""
+    if is_floating(edge_attr) and adds_in_any_order(edge_attr) and acting_call() is not None:
+        is_plain = isinstance(edge_index, Tensor) and not is_adjacency(edge_index)
+        if is_plain and not (is_recorded() or refusal_of_edges(edge_index, False)):
+            edge_attr = _with_last_loops(edge_index, edge_attr)
+    return stock(edge_index, edge_attr, fill_value, num_nodes)
+
+
+def _with_last_loops(edge_index: Tensor, edge_attr: Tensor) -> Tensor:
+    loops = (edge_index[0] == edge_index[1]).nonzero().squeeze(1)
+    if len(loops) < 2 or edge_attr.shape[:1] != edge_index.shape[1:]:
+        return edge_attr
+    nodes, order = edge_index[0][loops].sort(stable=True)
+    loops, result = loops[order], edge_attr.clone()
+    # Each of them still gets the gradient, as in PyG.
+    result.detach()[loops] = edge_attr.detach()[
+        loops[torch.searchsorted(nodes, nodes, right=True) - 1]
+    ]
+    return result
+
+
 def add_routes() -> None:
     add_route("torch_geometric.utils", "scatter", _scatter)
     add_route("torch_geometric.utils", "softmax", _softmax)
     add_route("torch_geometric.utils", "spmm", _spmm)
+    add_route("torch_geometric.utils", "add_remaining_self_loops", _add_remaining_self_loops)
     add_route("torch_geometric.nn.conv.gcn_conv", "gcn_norm", _gcn_norm)
-
-
-class SelectingInOrder(TorchFunctionMode):
-    """Gives `index_select` a gradient without an atomic sum."""
-
-    def __torch_function__(
-        self,
-        function: Callable[..., object],
-        types: object,
-        arguments: tuple[object, ...] = (),
-        options: dict[str, object] | None = None,
-    ) -> object:
-        if function in (torch.index_select, Tensor.index_select) and len(arguments) == 3:
-            x, dim, index = arguments
-            is_usual = is_floating(x) and isinstance(index, Tensor) and type(dim) is int
-            if is_usual and x.requires_grad and not options and _acting_call() is not None:  # type: ignore[attr-defined]
-                if (result := _selected(x, dim, index)) is not None:  # type: ignore[arg-type]
-                    return result
-        return function(*arguments, **(options or {}))
-
-
-def _selected(x: Tensor, dim: int, index: Tensor) -> Tensor | None:
-    if index.dim() != 1 or index.device != x.device or not -x.dim() <= dim < x.dim():
-        return None
-    lines = _sorted(index, x.shape[dim])
-    return None if lines is None else spread(lines, x, dim % x.dim())
-
-
-def selecting_in_order(
-    function: object, edges: object
-) -> contextlib.AbstractContextManager[object]:
-    """For a call of `function` on that graph. None stands for any function."""
-    if torch.compiler.is_compiling() or not isinstance(edges, Tensor):
-        return _NOTHING
-    selects = function is None or (
-        isinstance(function, FunctionType) and "index_select" in function.__code__.co_names
-    )
-    return SelectingInOrder() if selects and adds_in_any_order(edges) else _NOTHING

@@ -13,6 +13,7 @@ from torch_gradops.conversion.pyg.obstacles import DRIVERS, is_defined_in
 from torch_gradops.conversion.pyg.passing import utilities
 from torch_gradops.conversion.pyg.passing.calls import run_as_call
 from torch_gradops.conversion.pyg.passing.driver import Driver, drive
+from torch_gradops.conversion.pyg.passing.selecting import SelectingInOrder, embeds_in_any_order
 from torch_gradops.conversion.pyg.passing.signatures import are_pygs, signatures_of
 from torch_gradops.conversion.pyg.versions import TOO_OLD
 
@@ -51,11 +52,15 @@ def _prepare_pyg() -> None:
 
 def _forward_wrapper(stock: FunctionType) -> Callable[..., object]:
     is_pygs, is_compiling, run = are_pygs(stock), torch.compiler.is_compiling, run_as_call
+    embeds, mode = embeds_in_any_order, SelectingInOrder
 
     def forward(self: MessagePassing, /, *arguments: object, **options: object) -> object:
         if self._gradops_passing is None or is_compiling():
             return stock(self, *arguments, **options)
-        return run(self, stock, arguments, options, is_pygs)
+        if not embeds(self):
+            return run(self, stock, arguments, options, is_pygs)
+        with mode():
+            return run(self, stock, arguments, options, is_pygs)
 
     return forward
 
