@@ -44,14 +44,14 @@ def is_installed(peer: str) -> bool:
         return False
 
 
-def compiled(formula: Callable[..., Any], *args: Any) -> Callable[..., Any]:
+def compiled(formula: Callable[..., Any], *args: Any, fullgraph: bool = True) -> Callable[..., Any]:
     """With `fullgraph`, whatever would fall back to eager raises instead."""
     dynamo: Any = importlib.import_module("torch._dynamo.config")
     inductor: Any = importlib.import_module("torch._inductor.config")
     dynamo.recompile_limit = dynamo.accumulated_recompile_limit = 1 << 20
     # A pool of compile workers takes longer to start than these few kernels take to build.
     inductor.compile_threads = 1
-    return partial(torch.compile(formula, dynamic=False, fullgraph=True), *args)
+    return partial(torch.compile(formula, dynamic=False, fullgraph=fullgraph), *args)
 
 
 def backward_only(forward: Callable[[Tensor], Tensor], x: Tensor, grad: Tensor) -> Call:

@@ -24,6 +24,8 @@ CSR_PEER, SPMM_PEER = "adjacency", "spmm"
 HEADS, RELATIONS, DEGREES = 4, 2, torch.ones(20)
 # These have a product with a sparse adjacency, and no kink at which float64 could differ.
 LINEAR_LAYERS = ("GCNConv", "SAGEConv", "GINConv")
+# Their steps depend on the data, so they don't compile as one graph.
+BRANCHING = ("HGTConv", "RGCNConv")
 _METADATA = ["node"], [("node", f"kind{i}", "node") for i in range(RELATIONS)]
 
 
@@ -118,7 +120,7 @@ def layers(
         peers={
             PEER: lambda: call(stock, stock),
             CSR_PEER: with_adjacency,
-            "compiled": lambda: call(stock, peers.compiled(stock)),
+            "compiled": lambda: call(stock, peers.compiled(stock, fullgraph=name not in BRANCHING)),
         },
         wall_clock=True,
         measures_memory=True,

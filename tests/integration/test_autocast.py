@@ -50,7 +50,7 @@ LIKE = {
 }
 PRECISION_OF = {
     "mv": ["mv", "Mv"],
-    "trunc": ["trunc", "Trunc"],
+    "trunc": ["trunc", "Trunc", "aggregate", "aggregate_softmax", "gather", "segment_reduce"],
     "cross_entropy": [name for name in CALLS if re.search("[eE]ntropy|token_|divergence", name)],
     "normalize": ["normalize", "l2_normalize", "L2Normalize"],
     "matmul": ["sddmm", "spmm", "attention", "attention_options", "gat", "gatv2", "gatv2_edge"],

@@ -135,6 +135,8 @@ class Draw:
             graph.pattern = tg.Pattern.from_edge_index(edges, shape[::-1])
         elif source == "tensor":
             coo = torch.sparse_coo_tensor(torch.stack([row, col]), torch.ones_like(row), shape)
+            coo = coo.coalesce()
+            graph = Graph(*coo.indices(), shape, self.device)
             graph.pattern = tg.Pattern.from_tensor(coo)
         note(f"{entries} entries in {shape}")
         return graph
