@@ -55,6 +55,8 @@ sanitize-cpu:
 # NCCL probes for kernels with calls that fail. Ours raise if they fail.
 memcheck: CHECK := --kernel-name kns=gradops --padding 512 --report-api-errors no
 racecheck: CHECK := --kernel-name kns=gradops
+# Under this tool, cuBLAS faults on some small 16-bit products by itself.
+racecheck: UNSANITIZED_TESTS += or (linear_head and float16)
 # Its time grows with the square of a cluster's threads, to three seconds for one launch.
 racecheck: THRESHOLDS := --threshold most_cluster_blocks=4 --threshold row_round_threads=256
 # It must follow PyTorch's kernels too, to know what they wrote.
