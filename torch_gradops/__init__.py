@@ -12,6 +12,7 @@ from torch_gradops._attention import (
     sparse_attention,
     spmm,
 )
+from torch_gradops._blocks import gated_activation, layer_norm, rms_norm, rotary_embedding
 from torch_gradops._dense import l2_normalize, mm, mv, normalize, trunc
 from torch_gradops._head import (
     linear_cross_entropy,
@@ -38,9 +39,11 @@ __all__ = [
     "edge_softmax",
     "functions",
     "gat_attention",
+    "gated_activation",
     "gather",
     "gatv2_attention",
     "l2_normalize",
+    "layer_norm",
     "linear_cross_entropy",
     "linear_token_log_probs",
     "log_softmax",
@@ -51,6 +54,8 @@ __all__ = [
     "patch",
     "report",
     "revert",
+    "rms_norm",
+    "rotary_embedding",
     "sddmm",
     "segment_log_softmax",
     "segment_logsumexp",

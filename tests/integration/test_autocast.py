@@ -43,6 +43,7 @@ def test_matches_stock(device, name):
 LIKE = {
     "mv": lambda x: torch.mv(x, x[0]),
     "trunc": torch.trunc,
+    "silu": F.silu,
     "normalize": F.normalize,
     "softmax": lambda x: x.softmax(0),
     "matmul": lambda x: x @ x,
@@ -51,6 +52,7 @@ LIKE = {
 PRECISION_OF = {
     "mv": ["mv", "Mv"],
     "trunc": ["trunc", "Trunc", "aggregate", "aggregate_softmax", "gather", "segment_reduce"],
+    "silu": [name for name in CALLS if re.match("rms_|gated_|rotary_", name)],
     "cross_entropy": [name for name in CALLS if re.search("[eE]ntropy|token_|divergence", name)],
     "normalize": ["normalize", "l2_normalize", "L2Normalize"],
     "matmul": ["sddmm", "spmm", "attention", "attention_options", "gat", "gatv2", "gatv2_edge"],

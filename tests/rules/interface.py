@@ -13,6 +13,7 @@ from attention_formulas import (
     gatv2_operands,
     with_every_option,
 )
+from block_entries import block_calls
 from entry import Entry, sliced
 from head_entries import head_calls
 from helpers import ops
@@ -279,6 +280,7 @@ CALLS = [
     *loss_calls(),
     *head_calls(),
     *message_calls(),
+    *block_calls(),
 ]
 
 

@@ -6,6 +6,7 @@ The formulas are plain tensor algebra, so every transform that is under test app
 from collections.abc import Callable
 from typing import NamedTuple
 
+import block_oracles
 import head_oracles
 import torch
 import torch.nn.functional as F
@@ -213,6 +214,34 @@ FUNCTIONS = {
         "eh",
         lambda g, x: tg.segment_logsumexp(x, g.row, num_nodes=g.pattern.shape[0])[g.row],
         lambda g, x: group_sum(x.exp(), g.row).log(),
+    ),
+    "rms_norm": Call(
+        "rhd d",
+        lambda g, x, w: tg.rms_norm(x, WIDTH, w, 0.1, weight_offset=1.0),
+        lambda g, x, w: block_oracles.rms_norm(x, [WIDTH], w, 0.1, 1.0),
+    ),
+    "layer_norm": Call(
+        "rhd hd hd",
+        lambda g, x, w, b: tg.layer_norm(x, (HEADS, WIDTH), w, b),
+        lambda g, x, w, b: block_oracles.layer_norm(x, (HEADS, WIDTH), w, b),
+    ),
+    **{
+        f"gated_{name}": Call(
+            "rd rd",
+            lambda g, *xs, name=name: tg.gated_activation(*xs, name),
+            lambda g, *xs, name=name: block_oracles.gated_activation(*xs, name),
+        )
+        for name in block_oracles.ACTIVATIONS
+    },
+    "rotary_embedding": Call(
+        "rhv r1v v",
+        lambda g, *xs: tg.rotary_embedding(*xs),
+        lambda g, *xs: block_oracles.rotary_embedding(*xs),
+    ),
+    "rotary_interleaved": Call(
+        "rd h h",
+        lambda g, *xs: tg.rotary_embedding(*xs, interleaved=True),
+        lambda g, *xs: block_oracles.rotary_embedding(*xs, True),
     ),
     "sddmm": Call("rhd chd", lambda g, a, b: tg.sddmm(g.pattern, a, b), sddmm),
     "edge_softmax": Call(

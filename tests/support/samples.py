@@ -26,6 +26,10 @@ class Sample(NamedTuple):
         return Call(self.shapes, None, None).operands(g, dtype)
 
 
+def constants(operands):
+    return [x.detach() for x in operands]
+
+
 def seed(g):
     return torch.tensor(7, device=g.row.device)
 
@@ -191,6 +195,16 @@ SAMPLES = [
         "rhd",
         lambda g, x: (x, classes(g, x), class_weights(x), -100, "mean", 0.1, 0.5, 3.0, 0.1, False),
     ),
+    Sample("_norm", "rhd d", lambda g, x, w: (x, w, None, [3], None, 1.0, False)),
+    Sample("_norm", "rhd hd hd", lambda g, *xs: (*xs, [2, 3], 0.1, 0.0, True)),
+    Sample(
+        "_norm_grad",
+        "rd d d rd",
+        lambda g, *xs: (*constants(xs[:3]), [3], 0.1, 0.0, True, xs[3].detach(), 7),
+    ),
+    Sample("_gate", "rd rd", lambda g, *xs: (*xs, 2)),
+    Sample("_gate_grad", "rd rd rd", lambda g, *xs: (*constants(xs[:2]), 1, xs[2].detach())),
+    Sample("_rotary", "rhv r1v v", lambda g, *xs: (*xs, False, True)),
     Sample("_linear_scores", "rd cd c", head),
     Sample(
         "_linear_scores_grad",

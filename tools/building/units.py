@@ -32,7 +32,7 @@ if IS_X86:
 # of `csrc/ops` are compiled as one. Their private names must differ.
 BATCHES = (
     ("attention", "index"),
-    ("dense", "layer", "message"),
+    ("block", "dense", "layer", "message"),
     ("head", "loss", "patch"),
     ("segment", "sparse", "framework"),
 )
@@ -43,6 +43,7 @@ SIMD_SECONDS = {
     "cpu/common/simd_kernels.cpp": 52,
     "cpu/pattern/simd_patterns.cpp": 16,
     "cpu/pattern/simd_messages.cpp": 12,
+    "cpu/block/simd_blocks.cpp": 6,
 }
 KERNEL_SECONDS = {
     "attention_*float*": 36,

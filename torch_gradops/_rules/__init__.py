@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from torch_gradops._rules import autocast, vmap, vmap_losses  # noqa: F401
+from torch_gradops._rules import autocast, vmap, vmap_blocks, vmap_losses  # noqa: F401
 
 if torch.distributed.is_available():
     from torch_gradops._rules import dtensor_head  # noqa: F401

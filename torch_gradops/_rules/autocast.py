@@ -65,6 +65,17 @@ def _in_float32(row: Operator, device: str) -> Kernel:
     return kernel
 
 
+def _in_float32_if_centred(row: Operator, device: str) -> Kernel:
+    """Autocast widens a layer norm's input, and leaves that of an RMS norm alone."""
+    op = row.op
+
+    def kernel(input: Tensor, *rest: object) -> object:
+        with torch.autocast(device, enabled=False):
+            return op(_cast(input, torch.float32) if rest[-1] else input, *rest)
+
+    return kernel
+
+
 def _with_float32_result(row: Operator, device: str) -> Kernel:
     """For a softmax, whose kernel widens as it reads, which saves a pass."""
     op = row.op
@@ -113,6 +124,7 @@ _RULES = {
     Cast.LOW: (_in_low_precision, ("cpu", "cuda")),
     Cast.LOW_ON_CUDA: (_in_low_precision, ("cuda",)),
     Cast.FLOAT32_ON_CUDA: (_in_float32, ("cuda",)),
+    Cast.FLOAT32_ON_CUDA_IF_CENTRED: (_in_float32_if_centred, ("cuda",)),
     Cast.FLOAT32_RESULT_ON_CUDA: (_with_float32_result, ("cuda",)),
     Cast.PROMOTES: (_promoting, ("cpu", "cuda")),
     Cast.WIDENS: (_widening, ("cpu", "cuda")),

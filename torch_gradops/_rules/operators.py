@@ -7,7 +7,7 @@ from torch_gradops._library import ops
 
 
 class Batching(Enum):
-    """A rule of `vmap.py` or `vmap_losses.py`."""
+    """A rule of `vmap.py`, `vmap_losses.py` or `vmap_blocks.py`."""
 
     ELEMENTWISE = auto()
     SLICES = auto()
@@ -21,6 +21,8 @@ class Batching(Enum):
     MV = auto()
     MV_GRAD = auto()
     SORT = auto()
+    NORM = auto()
+    ROTARY = auto()
     UNTRANSFORMED = auto()
     REFUSED = auto()
 
@@ -54,6 +56,7 @@ class Cast(Enum):
     LOW = auto()
     LOW_ON_CUDA = auto()
     FLOAT32_ON_CUDA = auto()
+    FLOAT32_ON_CUDA_IF_CENTRED = auto()
     FLOAT32_RESULT_ON_CUDA = auto()
     PROMOTES = auto()
     WIDENS = auto()
@@ -128,6 +131,12 @@ OPERATORS = (
     Operator("_divergence", Batching.ROWS, Sharding.DIVERGENCE),
     Operator("_divergence_grad", Batching.UNTRANSFORMED, Sharding.DIVERGENCE_GRAD),
     Operator("softmax_divergence_grad"),
+    # A transformer's blocks
+    Operator("_norm", Batching.NORM, cast=Cast.FLOAT32_ON_CUDA_IF_CENTRED),
+    Operator("_norm_grad", Batching.UNTRANSFORMED),
+    Operator("_gate", Batching.PATTERN),
+    Operator("_gate_grad", Batching.UNTRANSFORMED),
+    Operator("_rotary", Batching.ROTARY),
     # Sparse tensors
     Operator("_cast_values", traceable=False),
     Operator("_coalesce", traceable=False),

@@ -79,6 +79,8 @@ struct MatrixKernels {
 // In cpu/pattern/pieces.h.
 struct PatternKernels;
 struct MessagePasses;
+// In cpu/block/block_kernels.h.
+struct BlockKernels;
 
 struct InstructionSet {
   const char* name;
@@ -88,6 +90,7 @@ struct InstructionSet {
   MatrixKernels (*for_matrices)(Dtype type, bool complex);
   PatternKernels (*for_patterns)(Dtype type, Score score);
   MessagePasses (*for_messages)(Dtype type, Reduction reduction);
+  BlockKernels (*for_blocks)(Dtype type);
 };
 
 // NOLINTBEGIN(bugprone-dynamic-static-initializers)

@@ -66,6 +66,8 @@ MatrixKernels for_matrices(Dtype type, bool complex) {
 // In cpu/pattern/simd_patterns.cpp and simd_messages.cpp.
 PatternKernels for_patterns(Dtype type, Score score);
 MessagePasses for_messages(Dtype type, Reduction reduction);
+// In cpu/block/simd_blocks.cpp.
+BlockKernels for_blocks(Dtype type);
 
 const InstructionSet kKernels{GRADOPS_NAME(GRADOPS_ISA),
                               for_use<kOnSlices>,
@@ -73,6 +75,7 @@ const InstructionSet kKernels{GRADOPS_NAME(GRADOPS_ISA),
                               for_table,
                               for_matrices,
                               for_patterns,
-                              for_messages};
+                              for_messages,
+                              for_blocks};
 
 }  // namespace gradops::cpu::GRADOPS_ISA

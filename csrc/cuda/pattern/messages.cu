@@ -103,6 +103,13 @@ void run(const AggregateView& view, Context& context) {
 
 void run(const AggregateGradView& view, Context& context) {
   const RowStatistics& rows = view.statistics;
+  // A plain sum's gradient is such a sum over the columns, and the forward kernel is the leaner.
+  if (view.is_plain() && view.messages.reduction == Reduction::kSum &&
+      rows.inverse_count.data == nullptr && view.x_grad.data != nullptr) {
+    AggregateView transposed{view.messages, view.walked, view.x_grad};
+    transposed.messages.x = view.share;
+    return run(transposed, context);
+  }
   Packing packing(view.messages, view.walked.lines);
   packing.note({view.share, rows.reference, rows.mean, rows.inverse_count});
   packing.note({view.x_grad, view.edge_grad, view.channel_weights_grad, view.t_grad});

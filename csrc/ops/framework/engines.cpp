@@ -1,6 +1,9 @@
 #include "ops/framework/engines.h"
 
+#include "core/block/gate.h"
+#include "core/block/rotary.h"
 #include "core/pattern/strips.h"
+#include "core/slice/norm_formulas.h"
 #include "cpu/common/engines.h"
 #include "ops/framework/cards.h"
 #include "ops/index/build_pattern.h"
@@ -71,6 +74,10 @@ void run_on(c10::Device device, const AttentionView& view) { dispatch(device, vi
 void run_on(c10::Device device, const AttentionGradView& view) { dispatch(device, view); }
 void run_on(c10::Device device, const AggregateView& view) { dispatch(device, view); }
 void run_on(c10::Device device, const AggregateGradView& view) { dispatch(device, view); }
+void run_on(c10::Device device, const NormView& view) { dispatch(device, view); }
+void run_on(c10::Device device, const NormGradView& view) { dispatch(device, view); }
+void run_on(c10::Device device, const GateView& view) { dispatch(device, view); }
+void run_on(c10::Device device, const RotaryView& view) { dispatch(device, view); }
 void run_on(c10::Device device, const PlanView& view) { run_on_cuda(device, view); }
 void run_on(c10::Device device, const StripPlanView& view) { run_on_cuda(device, view); }
 void run_on(c10::Device device, const WithStrips<AttentionView>& call) {

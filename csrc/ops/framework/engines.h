@@ -18,6 +18,11 @@ namespace gradops {
 // In core/pattern/messages.h.
 struct AggregateView;
 struct AggregateGradView;
+// In core/slice/norm_formulas.h and core/block/.
+struct NormView;
+struct NormGradView;
+struct GateView;
+struct RotaryView;
 
 void run_on(c10::Device device, const SliceView& view);
 void run_on(c10::Device device, const SegmentView& view);
@@ -32,6 +37,10 @@ void run_on(c10::Device device, const AttentionView& view);
 void run_on(c10::Device device, const AttentionGradView& view);
 void run_on(c10::Device device, const AggregateView& view);
 void run_on(c10::Device device, const AggregateGradView& view);
+void run_on(c10::Device device, const NormView& view);
+void run_on(c10::Device device, const NormGradView& view);
+void run_on(c10::Device device, const GateView& view);
+void run_on(c10::Device device, const RotaryView& view);
 // For CUDA alone.
 void run_on(c10::Device device, const PlanView& view);
 void run_on(c10::Device device, const LineCheckView& view);

@@ -1,0 +1,1 @@
+"""Adapters for the norms, gated MLPs and rotary embeddings of any transformer."""

@@ -1,0 +1,228 @@
+"""The adapter for a module whose `forward` calls a function that turns queries and keys.
+
+The module runs its own code, in which that one global name stands for ours.
+"""
+
+import contextlib
+import dis
+import functools
+import inspect
+import itertools
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
+from types import CellType, CodeType, FunctionType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from torch_gradops._library import ops
+from torch_gradops.conversion.adapter import FUSED, Outcome
+from torch_gradops.conversion.blocks import probing
+from torch_gradops.conversion.blocks.probing import Unrecognised
+from torch_gradops.conversion.blocks.steps import (
+    Step,
+    StepAdapter,
+    is_ordinary,
+    memory_order,
+    stock_forward,
+)
+
+_rotary = ops._rotary.default
+_NO_ROTATION = "its function of cos and sin is no rotation that the kernel takes"
+
+# Of `q`, `k`, `cos` and `sin`.
+Turn = Callable[..., object]
+
+
+class Rotation(NamedTuple):
+    heads_dim: int
+    interleaved: bool
+    # Of the two results. One that does not keep its input's order in memory is contiguous.
+    dtypes: tuple[torch.dtype, ...]
+    keep_order: tuple[bool, ...]
+
+
+@functools.cache
+def _globals_of(code: CodeType) -> tuple[str, ...]:
+    steps = list(dis.get_instructions(code))
+    if any(step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for step in steps):
+        return ()
+    return tuple(dict.fromkeys(step.argval for step in steps if step.opname == "LOAD_GLOBAL"))
+
+
+def _code_of(turn: object) -> FunctionType | None:
+    """Hugging Face's `kernels` wraps a function in a module, which a context variable can divert."""
+    if not isinstance(turn, Module):
+        return turn if type(turn) is FunctionType else None
+    forward = type(turn).forward
+    read = map(forward.__globals__.get, _globals_of(forward.__code__))
+    if any([isinstance(each, ContextVar) and each.get(None) for each in read]):
+        return None
+    if "forward" in vars(turn) or turn._forward_hooks or turn._forward_pre_hooks:
+        return None
+    held = [cell.cell_contents for cell in forward.__closure__ or ()]
+    functions = [each for each in held if type(each) is FunctionType]
+    return functions[0] if len(functions) == 1 else None
+
+
+def _name_of_turn(forward: FunctionType) -> str | None:
+    for name in _globals_of(forward.__code__):
+        function = _code_of(forward.__globals__.get(name))
+        if function is not None and function.__code__.co_varnames[2:4] == ("cos", "sin"):
+            return name
+    return None
+
+
+def _with_global(function: FunctionType, name: str, value: object) -> FunctionType | None:
+    """A copy in which `name` means `value`, under copies of its decorators."""
+    scope, cells = function.__globals__, function.__closure__
+    inner = vars(function).get("__wrapped__")
+    if inner is None:
+        scope = {**scope, name: value}
+    else:
+        changed = _with_global(inner, name, value) if type(inner) is FunctionType else None
+        holds = [cell.cell_contents is inner for cell in cells or ()]
+        if changed is None or not any(holds):
+            return None
+        cells = tuple(
+            [
+                CellType(changed) if held else cell
+                for cell, held in zip(cells or (), holds, strict=True)
+            ]
+        )
+    copy = FunctionType(function.__code__, scope, None, function.__defaults__, cells)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    vars(copy).update(vars(function))
+    return copy
+
+
+def _turned(
+    heads_dim: int, interleaved: bool, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor
+) -> tuple[Tensor, Tensor]:
+    rest = cos.unsqueeze(heads_dim), sin.unsqueeze(heads_dim), interleaved, False
+    return _rotary(q, *rest), _rotary(k, *rest)
+
+
+def _rotation_of(turn: Turn, given: tuple[Tensor, ...]) -> Rotation:
+    q, _, cos, _ = given
+    small = [
+        probing.in_order(
+            each.new_ones([*[min(size, 2) for size in each.shape[:-1]], each.shape[-1]]),
+            memory_order(each),
+        )
+        for each in given
+    ]
+    results = probing.run_smooth(turn, *small)[0]
+    if type(results) is not tuple or [r.shape for r in results] != [x.shape for x in small[:2]]:
+        raise Unrecognised(_NO_ROTATION)
+    dtypes = tuple(result.dtype for result in results)
+    keep_order = tuple(not result.is_contiguous() for result in results)
+    for result, x in zip(results, small, strict=False):
+        if not result.is_contiguous() and memory_order(result) != memory_order(x):
+            raise Unrecognised("its results lie in memory in an order of their own")
+    for heads_dim, interleaved in itertools.product((1, 2), (False, True)):
+        xs = [probing.random([2, 3, 5, q.shape[-1]], seed) for seed in (0, 1)]
+        angles = [
+            probing.random([2, xs[0].shape[3 - heads_dim], cos.shape[-1]], seed) for seed in (2, 3)
+        ]
+        # With its heads along the other dim, it raises.
+        with contextlib.suppress(RuntimeError):
+            if probing.behaves_as(turn, partial(_turned, heads_dim, interleaved), *xs, *angles):
+                return Rotation(heads_dim, interleaved, dtypes, keep_order)
+    raise Unrecognised(_NO_ROTATION)
+
+
+def _fused(
+    turn: Turn, arguments: tuple[object, ...], options: dict[str, object]
+) -> tuple[Tensor, ...] | str:
+    given, rest = tuple([x for x in arguments[:4] if is_ordinary(x)]), arguments[4:]
+    if (
+        len(given) < 4
+        or [x.dim() for x in given] != [4, 4, 3, 3]
+        or len({x.device for x in given}) > 1
+    ):
+        return "its queries, keys and angles are not ordinary tensors of the usual ranks"
+    if not all([each is None or type(each) in (int, bool) for each in (*rest, *options.values())]):
+        return "its function of cos and sin takes more tensors"
+    q, k, cos, sin = given
+    function, device = _code_of(turn), q.device.type
+    if (
+        function is None
+        or q.shape[-1] != k.shape[-1]
+        or cos.shape != sin.shape
+        or 0 in (q.numel(), k.numel())
+    ):
+        return _NO_ROTATION
+    try:
+        code = probing.code_behind(function)
+    except Unrecognised as reason:
+        return str(reason)
+    key = (
+        *(code, type(turn), rest, tuple(options.items()), device),
+        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
+        *[(x.dtype, x.shape[-1], memory_order(x), *[n == 1 for n in x.shape]) for x in given],
+    )
+    found = probing.found_once(
+        key, partial(_rotation_of, lambda *xs: turn(*xs, *rest, **options), given)
+    )
+    if isinstance(found, str):
+        return found
+    sizes = cos.unsqueeze(found.heads_dim).shape[:3]
+    if any([n not in (1, size) for x in (q, k) for n, size in zip(sizes, x.shape, strict=False)]):
+        return "its angles don't broadcast against its queries and keys"
+    q, k = [
+        x.to(torch.promote_types(x.dtype, dtype))
+        for x, dtype in zip((q, k), found.dtypes, strict=True)
+    ]
+    results = _turned(found.heads_dim, found.interleaved, q, k, cos, sin)
+    return tuple(
+        [
+            (result if keeps_order else result.contiguous()).to(dtype)
+            for result, dtype, keeps_order in zip(
+                results, found.dtypes, found.keep_order, strict=True
+            )
+        ]
+    )
+
+
+class RotaryStep(Step):
+    def run(
+        self,
+        module: Module,
+        stock: FunctionType,
+        arguments: tuple[object, ...],
+        options: dict[str, object],
+    ) -> object:
+        inner = inspect.unwrap(stock)
+        name = _name_of_turn(inner)
+        forward = (
+            None
+            if name is None
+            else _with_global(stock, name, partial(self._turn, inner.__globals__[name]))
+        )
+        self.outcome = Outcome(
+            "stock", "it turned no queries and keys" if forward else _NO_ROTATION
+        )
+        return (forward or stock)(module, *arguments, **options)
+
+    def _turn(self, stock: Turn, /, *arguments: object, **options: object) -> object:
+        result = _fused(stock, arguments, options)
+        if isinstance(result, str):
+            self.outcome = Outcome("stock", result)
+            return stock(*arguments, **options)
+        self.outcome = FUSED
+        return result
+
+
+class RotaryAttention(StepAdapter):
+    step = RotaryStep
+
+    def recognises(self, module: Module) -> bool:
+        if self.is_marked(module):
+            return True
+        stock = stock_forward(type(module))
+        inner = stock and inspect.unwrap(stock)
+        return type(inner) is FunctionType and _name_of_turn(inner) is not None

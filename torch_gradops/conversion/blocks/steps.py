@@ -1,0 +1,133 @@
+"""What the three adapters share: the mark on a module, and the wrapper that looks for it."""
+
+import threading
+from collections.abc import Callable
+from types import FunctionType
+from typing import TypeGuard
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+from torch.utils._device import DeviceContext
+
+from torch_gradops._library import stands_in_on
+from torch_gradops._recording import is_recorded
+from torch_gradops.conversion.adapter import FUSED, Outcome
+from torch_gradops.conversion.marks import Mark, passing_for, recalled
+
+MARK = "_gradops_step"
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+_lock = threading.Lock()
+# The stock function of each wrapper.
+_stock: dict[object, FunctionType] = {}
+
+
+def without_wrapper(value: object) -> object:
+    return _stock.get(value, value) if type(value) is FunctionType else value
+
+
+def stock_forward(kind: type[Module]) -> FunctionType | None:
+    forward = without_wrapper(kind.forward)
+    return forward if type(forward) is FunctionType else None
+
+
+class Step(Mark):
+    """A pickle names the module's class too, so that loading wraps its `forward`."""
+
+    def __init__(self, kind: type[Module]) -> None:
+        super().__init__()
+        self.kind = kind
+        with _lock:
+            owner = next(each for each in kind.__mro__ if "forward" in vars(each))
+            forward = vars(owner)["forward"]
+            if type(forward) is FunctionType and forward not in _stock:
+                wrapper = passing_for(forward, _wrapper(forward))
+                _stock[wrapper] = forward
+                owner.forward = wrapper  # type: ignore[attr-defined]
+
+    def __reduce__(self) -> tuple[type["Step"], tuple[type[Module]]]:  # type: ignore[override]
+        return type(self), (self.kind,)
+
+    def run(
+        self,
+        module: Module,
+        stock: FunctionType,
+        arguments: tuple[object, ...],
+        options: dict[str, object],
+    ) -> object:
+        """Stands in for `stock`, and leaves the outcome."""
+        raise NotImplementedError
+
+
+def _reason_for_stock() -> str | None:
+    if is_recorded():
+        return "a trace, a transform or a dispatch mode is recording it"
+    if torch._C._len_torch_function_stack() > 0:
+        for mode in torch.overrides._get_current_function_mode_stack():
+            if not (
+                isinstance(mode, DeviceContext) or mode.__module__.startswith("torch_gradops.")
+            ):
+                return f"the mode {type(mode).__name__} may replace any function"
+    return None
+
+
+def _run(
+    module: Module, stock: FunctionType, arguments: tuple[object, ...], options: dict[str, object]
+) -> object:
+    step: Step = module.__dict__[MARK]
+    reason = recalled(step, _reason_for_stock)
+    if stock_forward(type(module)) is not stock:
+        reason = "its forward has been replaced"
+    if reason is None:
+        return step.run(module, stock, arguments, options)
+    step.outcome = Outcome("stock", reason)
+    return stock(module, *arguments, **options)
+
+
+def _wrapper(stock: FunctionType) -> Callable[..., object]:
+    mark, run, is_compiling = MARK, _run, torch.compiler.is_compiling
+
+    def forward(self: Module, /, *arguments: object, **options: object) -> object:
+        # The compiler fuses these steps by itself, and with their neighbours.
+        if is_compiling() or mark not in self.__dict__:
+            return stock(self, *arguments, **options)
+        return run(self, stock, arguments, options)
+
+    return forward
+
+
+def is_ordinary(x: object) -> TypeGuard[Tensor]:
+    """Whether it is a plain strided tensor that the kernels take."""
+    if not isinstance(x, Tensor) or type(x) not in (Tensor, Parameter):
+        return False
+    is_strided = x.layout is torch.strided and not x.is_nested
+    return is_strided and x.dtype in FLOATS and stands_in_on(x.device)
+
+
+def memory_order(x: Tensor) -> tuple[int, ...]:
+    """The dims, from the outermost in memory. Those of size 1 keep their places."""
+    if x.is_contiguous():
+        return tuple(range(x.dim()))
+    moving = [dim for dim, size in enumerate(x.shape) if size != 1]
+    ordered = iter(sorted(moving, key=lambda dim: -x.stride(dim)))
+    return tuple([next(ordered) if dim in moving else dim for dim in range(x.dim())])
+
+
+class StepAdapter:
+    step: type[Step]
+
+    def put_in(self, module: Module) -> str | None:
+        if MARK not in vars(module):
+            vars(module)[MARK] = self.step(type(module))
+        return None
+
+    def take_out(self, module: Module) -> None:
+        vars(module).pop(MARK, None)
+
+    def is_marked(self, module: Module) -> bool:
+        return type(vars(module).get(MARK)) is self.step
+
+    def outcome(self, module: Module) -> Outcome:
+        step: Step | None = vars(module).get(MARK)
+        return Outcome("stock", "it is not converted") if step is None else step.outcome or FUSED
