@@ -151,8 +151,8 @@ class Pattern:
         # Only a wait could show that a GPU's entries happen to be in order.
         if not ((check or sparse.is_cpu) and _is_in_coalesced_order(*named.values())):
             raise ValueError(
-                f"{op}: sparse is uncoalesced, so the pattern's entries would not be in the order of "
-                "values(sparse), or of any result computed from it. Call .coalesce() first, or "
+                f"{op}: sparse is uncoalesced, so the pattern's entries would not be in the order "
+                "of values(sparse), or of any result computed from it. Call .coalesce() first, or "
                 "keep the stored order with Pattern.from_coo(*sparse._indices(), shape)"
             )
         return pattern

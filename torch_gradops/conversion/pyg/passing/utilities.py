@@ -171,7 +171,7 @@ def _add_remaining_self_loops(
     fill_value: float | Tensor | str | None,
     num_nodes: int | None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Of a node's repeated self-loops, PyG keeps the last one's value on the CPU and any on a GPU."""
+    """Of a node's repeated self-loops, PyG keeps the last one's value on the CPU, any on a GPU."""
     if is_floating(edge_attr) and adds_in_any_order(edge_attr) and acting_call() is not None:
         is_plain = isinstance(edge_index, Tensor) and not is_adjacency(edge_index)
         if is_plain and not (is_recorded() or refusal_of_edges(edge_index, False)):
