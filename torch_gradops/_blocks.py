@@ -49,7 +49,7 @@ def layer_norm(
 
 @checked
 def gated_activation(gate: Tensor, up: Tensor, activation: str = "silu") -> Tensor:
-    """`activation(gate) * up`, for `"silu"`, `"gelu"` or `"gelu_tanh"`. It saves only its inputs."""
+    """`activation(gate) * up`, for `"silu"`, `"gelu"` or `"gelu_tanh"`. It saves only the two."""
     if not isinstance(activation, str):
         raise TypeError("activation")  # `checked` words it
     if activation not in ACTIVATIONS:
@@ -64,6 +64,6 @@ def gated_activation(gate: Tensor, up: Tensor, activation: str = "silu") -> Tens
 def rotary_embedding(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> Tensor:
     """`x * cos + rotate(x) * sin` on the first `cos.shape[-1]` channels. The rest pass through.
 
-    `rotate` turns the halves `(a, b)` into `(-b, a)`, or with `interleaved` each pair of neighbours.
+    `rotate` turns the halves `(a, b)` into `(-b, a)`, or with `interleaved` each adjacent pair.
     """
     return _rotary(x, cos, sin, interleaved, False)

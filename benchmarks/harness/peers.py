@@ -21,6 +21,7 @@ PEER_NAMES = (
     "converted_eager",
     "compiled",
     "dense",
+    "converted_compiled",
     "liger",
     "trl",
     "stock_coo",

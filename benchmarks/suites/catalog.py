@@ -8,6 +8,7 @@ import torch
 from benchmarks.harness.case import Case, Settings, dtype_name
 from benchmarks.suites import (
     attention,
+    blocks,
     building,
     cpu,
     everyday,
@@ -34,6 +35,7 @@ def all_cases(settings: Settings) -> Iterator[Case]:
         yield from small.cases(settings)
         yield from losses.cpu_cases(settings)
         yield from head.cpu_cases(settings)
+        yield from blocks.cpu_cases(settings)
         yield from everyday.cases(settings)
         yield from passing.cases(settings)
         yield from layers.sweep_cases(settings)
@@ -49,6 +51,7 @@ def all_cases(settings: Settings) -> Iterator[Case]:
     yield from passing.cases(settings)
     yield from losses.gpu_cases(settings)
     yield from head.gpu_cases(settings)
+    yield from blocks.gpu_cases(settings)
     yield from everyday.cases(settings)
     yield from layers.sweep_cases(settings)
     yield from sweeps.cases(settings, DTYPES)

@@ -28,7 +28,8 @@ def wrong_kinds(entry, name, value):
             wrong += [[1, 2]] if name in ("scale", "t") else [[1, 2], 3, 0.5]
         if not takes_data and not entry.name.startswith("Pattern.from") or name == "sparse":
             wrong.append(np.ones(3))
-        if name not in OPTIONAL and (entry.name, name) != ("aggregate", "weights"):
+        may_lack_weights = entry.name in ("aggregate", "rms_norm", "layer_norm")
+        if name not in OPTIONAL and not (may_lack_weights and name.startswith("weight")):
             wrong.append(None)
     elif isinstance(value, tg.Pattern):
         wrong += [None, torch.ones(3), value.tensors]

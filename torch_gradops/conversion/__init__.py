@@ -54,7 +54,7 @@ def convert(model: Model) -> Model:
         reasons = "; ".join(dict.fromkeys(filter(None, refusals)))
         warnings.warn(
             f"convert found nothing to convert in this {type(model).__name__}: "
-            + (reasons or "it has none of PyG's MessagePassing layers"),
+            + (reasons or "it has no graph layer, norm, gated MLP or rotary attention"),
             stacklevel=2,
         )
     return model

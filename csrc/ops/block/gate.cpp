@@ -14,23 +14,25 @@
 namespace gradops {
 namespace {
 
-// With a `grad`, the results are the two gradients.
-Tensors run_gate(const Tensor& gate, const Tensor& up, int64_t activation, const Tensor& grad) {
+// With an `upstream` gradient, the results are the two gradients.
+Tensors run_gate(const Tensor& gate, const Tensor& up, int64_t activation,
+                 const Tensor* upstream = nullptr) {
   const Checks check("gated_activation");
   TORCH_CHECK_VALUE(activation >= 0 && activation <= static_cast<int64_t>(Activation::kGeluTanh),
                     "torch_gradops has no activation ", activation);
-  Tensors inputs, results;
-  bool is_contiguous = true;
   check.strided({"gate", gate});
   check.floating({"gate", gate});
-  for (const Argument given : {Argument{"gate", gate}, {"up", up}, {"grad", grad}}) {
-    if (!given.tensor.defined()) continue;
+  Tensors inputs{gate}, results;
+  const auto take = [&](Argument given) {
     check.strided(given);
     check.like(given, {"gate", gate});
-    if (!inputs.empty()) results.push_back(at::empty_symint(gate.sym_sizes(), gate.options()));
     inputs.push_back(given.tensor);
-  }
+    results.push_back(at::empty_symint(gate.sym_sizes(), gate.options()));
+  };
+  take({"up", up});
+  if (upstream != nullptr) take({"grad", *upstream});
   if (!has_work(results[0])) return results;
+  bool is_contiguous = true;
   for (const Tensor& input : inputs) is_contiguous &= input.is_contiguous();
   // The halves of one projection are rows with gaps between them.
   const int64_t width = is_contiguous ? gate.numel() : gate.size(-1);
@@ -46,12 +48,12 @@ Tensors run_gate(const Tensor& gate, const Tensor& up, int64_t activation, const
 }
 
 Tensor gate_kernel(const Tensor& gate, const Tensor& up, int64_t activation) {
-  return run_gate(gate, up, activation, {})[0];
+  return run_gate(gate, up, activation)[0];
 }
 
 std::tuple<Tensor, Tensor> gate_grad_kernel(const Tensor& gate, const Tensor& up,
                                             int64_t activation, const Tensor& grad) {
-  const Tensors results = run_gate(gate, up, activation, grad);
+  const Tensors results = run_gate(gate, up, activation, &grad);
   return {results[0], results[1]};
 }
 

@@ -95,7 +95,8 @@ def _gated(module: Module, name: str, is_child: bool, gate: Tensor, up: Tensor) 
 def _recorder(tracer: fx.proxy.GraphAppendingTracer, name: str) -> object:
     class Child(probing.Unread):
         def __call__(self, *arguments: object, **options: object) -> fx.Proxy:  # type: ignore[override]
-            return tracer.create_proxy("call_module", name, arguments, options)
+            result: fx.Proxy = tracer.create_proxy("call_module", name, arguments, options)
+            return result
 
     return Child()
 
@@ -132,9 +133,8 @@ def _recorded(module: Module, stock: FunctionType) -> fx.Graph:
         name: None if child is None else _recorder(tracer, name)
         for name, child in module._modules.items()
     }
-    with probing.twin_of(
-        module, dict.fromkeys(module._parameters, probing.Unread()), children
-    ) as twin:  # type: ignore[arg-type]
+    parameters = dict.fromkeys(module._parameters, probing.Unread())
+    with probing.twin_of(module, parameters, children) as twin:
         graph.output(tracer.create_arg(stock(twin, x)))
     return graph
 

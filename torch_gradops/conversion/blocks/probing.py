@@ -9,7 +9,7 @@ import contextlib
 import copy
 import dis
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType, FunctionType, ModuleType
 from typing import NoReturn, TypeVar, cast
 
@@ -54,7 +54,7 @@ def attributes_of(module: Module) -> tuple[object, ...]:
     return tuple([each if _is_plain(each[1]) else each[0] for each in own])
 
 
-def key_of(module: Module, forward: FunctionType) -> Hashable:
+def key_of(module: Module, forward: FunctionType) -> tuple[object, ...]:
     """All that what `forward` computes may depend on, besides tensors and child modules."""
     kind = type(module)
     code = found_once((forward, kind), functools.partial(_names_behind, forward, kind))
@@ -72,7 +72,7 @@ def _identity(value: object) -> object:
 
 def _names_behind(
     forward: FunctionType, kind: type
-) -> tuple[list[str], list[tuple[Mapping[str, object], str]]]:
+) -> tuple[list[str], list[tuple[dict[str, object], str]]]:
     """The attributes of the class and the globals that its code reads."""
     functions = code_behind(forward, kind)
     names = {name for each in functions for name in each.__code__.co_names}
@@ -89,12 +89,12 @@ class Unread:
     def _refuse(self, *_: object) -> NoReturn:
         raise Unrecognised("its forward reads more than its own numbers and parameters")
 
-    __getattr__ = __setattr__ = __call__ = __bool__ = __eq__ = __getitem__ = _refuse  # type: ignore[assignment]
+    __getattr__ = __setattr__ = __call__ = __bool__ = __eq__ = __getitem__ = _refuse
 
 
 @contextlib.contextmanager
 def twin_of(
-    module: Module, parameters: Mapping[str, Tensor | None], children: Mapping[str, object]
+    module: Module, parameters: Mapping[str, object], children: Mapping[str, object]
 ) -> Iterator[Module]:
     twin = object.__new__(type(module))
     own = vars(twin)
@@ -151,7 +151,7 @@ def code_behind(function: FunctionType, kind: type = Module) -> tuple[FunctionTy
 
 class _SmoothOnly(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.numbers: list[float] = []
 
     def __torch_dispatch__(
@@ -207,16 +207,16 @@ def behaves_as(
     )
 
 
-def in_order(x: Tensor, order: Sequence[int]) -> Tensor:
+def in_order(x: Tensor, order: tuple[int, ...]) -> Tensor:
     """The same values, with the dims in that order in memory."""
     return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
 
 
-_findings: dict[Hashable, object] = {}
+_findings: dict[object, object] = {}
 MOST_FINDINGS = 4096
 
 
-def found_once(key: Hashable, find: Callable[[], Found]) -> Found | str:
+def found_once(key: object, find: Callable[[], Found]) -> Found | str:
     """`find()`, or why the code that it probes is not recognised."""
     found = _findings.get(key)
     if found is None:

@@ -54,7 +54,7 @@ def _globals_of(code: CodeType) -> tuple[str, ...]:
 
 
 def _code_of(turn: object) -> FunctionType | None:
-    """Hugging Face's `kernels` wraps a function in a module, which a context variable can divert."""
+    """Hugging Face's `kernels` wraps a function in a module that a context variable can divert."""
     if not isinstance(turn, Module):
         return turn if type(turn) is FunctionType else None
     forward = type(turn).forward

@@ -110,7 +110,7 @@ def memory_order(x: Tensor) -> tuple[int, ...]:
     if x.is_contiguous():
         return tuple(range(x.dim()))
     moving = [dim for dim, size in enumerate(x.shape) if size != 1]
-    ordered = iter(sorted(moving, key=lambda dim: -x.stride(dim)))
+    ordered = iter(sorted(moving, key=x.stride().__getitem__, reverse=True))
     return tuple([next(ordered) if dim in moving else dim for dim in range(x.dim())])
 
 
