@@ -18,6 +18,7 @@ Model = TypeVar("Model", bound=Module)
 ADAPTERS = (
     ("torch_geometric", "pyg.attention", "AttentionLayers"),
     ("torch_geometric", "pyg.passing", "PassingLayers"),
+    ("transformers", "transformers.head", "LanguageModelHeads"),
     ("torch", "blocks.norms", "Norms"),
     ("torch", "blocks.gates", "GatedMlps"),
     ("torch", "blocks.rotary", "RotaryAttention"),

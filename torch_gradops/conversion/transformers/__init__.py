@@ -1,0 +1,1 @@
+"""The adapters for Hugging Face models."""
