@@ -63,6 +63,13 @@ def written_under_a_view(z):
     return entropy(view)
 
 
+def written_as_a_result(z):
+    with torch.no_grad():
+        torch.add(z[1].expand_as(z).clone(), 1, out=z)
+        torch._foreach_mul_([z], 2.0)
+    return z + 0
+
+
 def scaled_without_grad(z):
     with torch.no_grad():
         scaled = z * 2
@@ -112,6 +119,7 @@ USES = {
     "shift": shifted_and_then_changed,
     "written view": written_through_a_view,
     "written base": written_under_a_view,
+    "out": written_as_a_result,
     "unsqueeze_": lambda z: z.clone().unsqueeze_(0).transpose_(1, 2) + 1,
     "numpy": lambda z: torch.from_numpy(z.detach().cpu().numpy()),
     "forced numpy": lambda z: torch.from_numpy(z.numpy(force=True)),
@@ -210,6 +218,15 @@ def test_second_derivatives(device):
         (grad,) = torch.autograd.grad(model(**data).loss, model.lm_head.weight, create_graph=True)
         grad.square().sum().backward()
     assert_same_gradients(*pair)
+
+
+def test_memory_is_refused_to_code_that_bypasses_the_dispatcher(pair, device):
+    logits, other = pair[0](**batch(device=device)).logits, torch.zeros(1, device=device)
+    with pytest.raises(RuntimeError, match="no memory of their own"):
+        torch.utils.dlpack.to_dlpack(logits)
+    other.data = logits
+    with pytest.raises(RuntimeError, match="no memory of their own"):
+        other.sum()
 
 
 def test_every_label_ignored(pair, device):

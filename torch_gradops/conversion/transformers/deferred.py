@@ -34,6 +34,10 @@ _NEED_A_PLAIN_TENSOR = frozenset(
     "apply_ data data_ptr detach is_set_to is_shared map2_ map_ numpy share_memory_ storage tolist "
     "untyped_storage".split()
 )
+_NO_MEMORY = (
+    "the deferred logits of a model that torch_gradops converted have no memory of their own. "
+    "Pass logits.detach(), or logits + 0 to keep the gradient"
+)
 _CHANGE_THE_GRAPH = frozenset(("detach_", "requires_grad_"))
 
 
@@ -67,8 +71,10 @@ class DeferredLogits(Tensor):
             self = Tensor._make_wrapper_subclass(
                 cls, *window, dtype=recipe.dtype, device=recipe.hidden.device
             )
-        # Or an extension that bypasses the dispatcher would get a null pointer.
-        torch._C._set_throw_on_mutable_data_ptr(self)
+        # Or code that bypasses the dispatcher would read through a null pointer.
+        with torch._C.DisableTorchFunctionSubclass():
+            storage = self.untyped_storage()
+        torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, _NO_MEMORY)
         self._contents, self._is_followed = contents, is_followed
         contents.history.tensors.append(weakref.ref(self))
         return self
@@ -96,7 +102,7 @@ class DeferredLogits(Tensor):
             if not _is_asked_by_ddp():
                 _watch(args)
         elif name == "data=":
-            _assign_data(func, *args)  # type: ignore[arg-type]
+            _assign_data(*args)  # type: ignore[arg-type]
             return None
         elif name in _CHANGE_THE_GRAPH:
             tree_map_only(cls, lambda t: t._contents.filled(name), args)
@@ -144,10 +150,10 @@ def _is_asked_by_ddp() -> bool:
     return frame is not None and frame.f_globals is vars(torch.nn.parallel.distributed)
 
 
-def _assign_data(assign: Callable[..., object], logits: DeferredLogits, data: Tensor) -> None:
+def _assign_data(logits: DeferredLogits, data: Tensor) -> None:
     values = data.detach()
     with torch._C.DisableTorchFunctionSubclass():
-        assign(logits, values)
+        logits.data = values
     logits._contents = Contents(values, logits._contents.history)
 
 
@@ -205,9 +211,7 @@ def _run_on_values(
         return result
     for logits, values in pairs:
         # An operator such as `squeeze_` or `set_` changes which memory a tensor shows.
-        with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableTorchDispatch():
-            aten.set_.source_Tensor(logits, values)
-        logits._contents = Contents(values, logits._contents.history)
+        _assign_data(logits, values)
     return next((logits for logits, values in pairs if values is result), result)
 
 
