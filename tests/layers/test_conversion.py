@@ -59,7 +59,7 @@ def test_only_a_module_is_taken(function):
 
 
 def test_finding_nothing_is_a_warning_that_says_why(pyg):
-    with pytest.warns(UserWarning, match="in this Linear: it has none of PyG's") as caught:
+    with pytest.warns(UserWarning, match="in this Linear: it has no graph layer") as caught:
         tg.convert(torch.nn.Linear(2, 2))
     assert caught[0].filename == __file__
     with warnings.catch_warnings():
