@@ -45,7 +45,7 @@ def gpu_cases(settings: Settings) -> Iterator[Case]:
             peer_memory_ratios={"compiled": 1, "liger": 1 / MOST_OF_LIGER_MEMORY},
         )
         yield Case(
-            f"blocks/model/{model}/bfloat16",
+            f"transformer/{model}/bfloat16",
             partial(converted_models.step, settings, model),
             target,
             ("hugging_face", "liger", "compiled", "converted_compiled"),
