@@ -37,7 +37,7 @@ void launch_rows(const NormGradView& view, Context& context) {
                                  int64_t{resident} * context.multiprocessors *
                                      knob(kIsGradient ? "GR_BW" : "GR_FW", 1));
   plan.teams = blocks * block_teams;
-  plan.rows_ahead = knob("GR_AHEAD", 1);
+  plan.rows_ahead = knob(kIsGradient ? "GR_AHEAD_BW" : "GR_AHEAD_FW", 1);
   plan.sets = is_small ? blocks * (threads / kWarp) : blocks;
   const int kinds = view.column_sums();
   const size_t bytes = plan.sets * kinds * view.width * sizeof(Acc<T>);
