@@ -19,11 +19,13 @@ from torch_gradops._blocks import ACTIVATIONS
 from torch_gradops._library import ops
 from torch_gradops.conversion.adapter import FUSED, Outcome
 from torch_gradops.conversion.blocks import probing
-from torch_gradops.conversion.blocks.probing import Unrecognised
+from torch_gradops.conversion.blocks.reading import Unrecognised, is_pytorchs, reading_of
 from torch_gradops.conversion.blocks.steps import (
     MARK,
+    NOT_ONE_INPUT,
     Step,
     StepAdapter,
+    is_learning,
     is_ordinary,
     memory_order,
     stock_forward,
@@ -58,6 +60,8 @@ def _number_of(activation: Activation) -> int:
 
 def _recognised(activation: Activation) -> int | str:
     """The kernel's number for it, or why it must be called."""
+    if not (is_pytorchs(F.silu) and is_pytorchs(F.gelu)):
+        return "F.silu or F.gelu has been replaced"
     if not isinstance(activation, Module):
         return probing.found_once(activation, partial(_number_of, activation))
     forward = type(activation).forward
@@ -70,7 +74,7 @@ def _recognised(activation: Activation) -> int | str:
     if "forward" in activation.__dict__ or activation._parameters:
         return "its activation has been changed"
     held = [each for each in activation.__dict__.values() if callable(each)]
-    key = forward, probing.attributes_of(activation), F.silu, F.gelu, *held
+    key = forward, probing.attributes_of(activation), *held
     return probing.found_once(key, partial(_number_of, partial(forward, activation)))
 
 
@@ -88,6 +92,9 @@ def _gated(module: Module, name: str, is_child: bool, gate: Tensor, up: Tensor) 
         step.outcome = Outcome("stock", number)
         return activation(gate) * up
     step.outcome = FUSED
+    # For the gradient of `up` alone, stock saves the activation and not the gate.
+    if is_learning(up) and not gate.requires_grad:
+        gate = gate.clone()
     result: Tensor = _gate(gate, up, number)
     return result
 
@@ -124,7 +131,7 @@ def _can_wait(activation: fx.Node, product: fx.Node) -> bool:
 
 def _recorded(module: Module, stock: FunctionType) -> fx.Graph:
     """It takes the module and the input."""
-    probing.code_behind(stock, type(module))
+    reading_of(stock, type(module)).require_a_recording()
     graph = fx.Graph()
     tracer = fx.proxy.GraphAppendingTracer(graph)
     graph.placeholder("module")
@@ -133,8 +140,7 @@ def _recorded(module: Module, stock: FunctionType) -> fx.Graph:
         name: None if child is None else _recorder(tracer, name)
         for name, child in module._modules.items()
     }
-    parameters = dict.fromkeys(module._parameters, probing.Unread())
-    with probing.twin_of(module, parameters, children) as twin:
+    with probing.twin_of(module, {}, children) as twin:
         graph.output(tracer.create_arg(stock(twin, x)))
     return graph
 
@@ -182,7 +188,7 @@ class GateStep(Step):
         options: dict[str, object],
     ) -> object:
         is_usual = len(arguments) == 1 and not options and isinstance(arguments[0], Tensor)
-        forward = _forward_of(module, stock) if is_usual else "it has more than one input"
+        forward = _forward_of(module, stock) if is_usual else NOT_ONE_INPUT
         if not isinstance(forward, str):
             return forward(module, module, *arguments)
         self.outcome = Outcome("stock", forward)

@@ -1,7 +1,6 @@
 """The adapter for any module that computes an RMS or layer norm over its input's last dims."""
 
 import itertools
-import math
 from functools import partial
 from types import FunctionType
 from typing import NamedTuple
@@ -13,10 +12,12 @@ from torch.nn import Module
 from torch_gradops._library import ops
 from torch_gradops.conversion.adapter import FUSED, Outcome
 from torch_gradops.conversion.blocks import probing
-from torch_gradops.conversion.blocks.probing import Unrecognised
+from torch_gradops.conversion.blocks.reading import Unrecognised, reading_of
 from torch_gradops.conversion.blocks.steps import (
+    NOT_ONE_INPUT,
     Step,
     StepAdapter,
+    is_learning,
     is_ordinary,
     memory_order,
     stock_forward,
@@ -38,6 +39,7 @@ class Call(NamedTuple):
     formula: Formula
     dtype: torch.dtype
     keeps_order: bool  # or else its result is contiguous
+    unsaved: tuple[str, ...]  # which a program may change, so that we must save copies
 
 
 def _parameters(module: Module) -> dict[str, Tensor]:
@@ -54,7 +56,7 @@ def _shape_of(module: Module, x: Tensor | None = None) -> tuple[int, ...]:
 def _run_twin(module: Module, stock: FunctionType, x: Tensor, *values: Tensor) -> object:
     """With `values` in place of the module's parameters."""
     replaced = dict(zip(_parameters(module), values, strict=True))
-    with probing.twin_of(module, dict.fromkeys(module._parameters) | replaced, {}) as twin:
+    with probing.twin_of(module, replaced, {}) as twin:
         return stock(twin, x)
 
 
@@ -73,7 +75,7 @@ def _has_default_eps(module: Module) -> bool:
 
 
 def _formula_of(module: Module, stock: FunctionType, shape: tuple[int, ...], rank: int) -> Formula:
-    probing.code_behind(stock, type(module))
+    reading_of(stock, type(module)).require_a_probe()
     own, names = partial(_run_twin, module, stock), _parameters(module).keys()
     drawn = [probing.random(shape, 1 + i) for i in range(len(names))]
     x = probing.random([2 + dim % 2 for dim in range(rank - len(shape))] + list(shape), 0)
@@ -93,31 +95,39 @@ def _formula_of(module: Module, stock: FunctionType, shape: tuple[int, ...], ran
 
 def _call_of(module: Module, stock: FunctionType, x: Tensor, shape: tuple[int, ...]) -> Call:
     formula = _formula_of(module, stock, shape, x.dim())
-    sizes = [min(size, 2) for size in x.shape[: -len(shape)]] + list(shape)
-    small = probing.in_order(x.new_ones(sizes), memory_order(x))
-    ones = map(torch.ones_like, _parameters(module).values())
-    result, numbers = probing.run_smooth(partial(_run_twin, module, stock), small, *ones)
-    if not isinstance(result, Tensor) or result.shape != small.shape:
-        raise Unrecognised(_NO_NORM)
     if _has_default_eps(module):
         formula = formula._replace(eps=torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps)
-    elif not any(math.isclose(each, formula.eps, rel_tol=1e-6) for each in numbers):
-        raise Unrecognised("its eps depends on the dtype")
-    return Call(formula, result.dtype, not result.is_contiguous())
+    own, parameters = partial(_run_twin, module, stock), _parameters(module)
+    drawn = [probing.small_like(p, p.dim(), 1 + i) for i, p in enumerate(parameters.values())]
+    for size in (1, formula.eps**0.5):
+        inputs = probing.small_like(x, len(shape), 0, size), *drawn
+        result = probing.run_smooth(own, *inputs)[0]
+        exact = _run_formula(module, shape, formula, *[each.double() for each in inputs])
+        if not (isinstance(result, Tensor) and result.shape == exact.shape):
+            raise Unrecognised(_NO_NORM)
+        if not probing.is_near(result, exact, *inputs):
+            raise Unrecognised("it computes something else in this dtype or on this device")
+    unsaved = itertools.compress(["x", *parameters], probing.unsaved_by(own, *inputs))
+    return Call(formula, result.dtype, not result.is_contiguous(), tuple(unsaved))
 
 
 def _fused(module: Module, stock: FunctionType, x: object) -> Tensor | str:
+    if not _has_a_norms_parts(module):
+        return "it has more parts than a weight and a bias"
     weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
     given = [each for each in (weight, bias) if each is not None]
     if not (is_ordinary(x) and all([is_ordinary(p) and p.device == x.device for p in given])):
         return "its input or a parameter is not an ordinary floating-point tensor on one device"
     shape, order = _shape_of(module, x), memory_order(x)
-    if x.dim() == 0 or x.shape[-len(shape) :] != shape or x.numel() == 0:
+    if x.numel() == 0:
+        return "its input is empty"
+    if x.dim() == 0 or x.shape[-len(shape) :] != shape:
         return _NO_NORM
-    device = x.device.type
+    device, tensors = x.device.type, (x, *given)
     key = (
         probing.key_of(module, stock),
-        *(shape, order, x.dtype, device, *[(each.dtype, each.shape) for each in given]),
+        *(shape, order, device, *[each.shape for each in given]),
+        *[(each.dtype, each.requires_grad) for each in tensors],
         torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
     )
     call = probing.found_once(key, partial(_call_of, module, stock, x, shape))
@@ -126,8 +136,10 @@ def _fused(module: Module, stock: FunctionType, x: object) -> Tensor | str:
     if call.keeps_order and order[-len(shape) :] != tuple(range(x.dim()))[-len(shape) :]:
         return "the normalised dims are not the innermost in memory"
     centres, eps, offset = call.formula
-    if call.dtype is not x.dtype:
-        x = x.to(torch.promote_types(x.dtype, call.dtype))
+    copied = call.unsaved if is_learning(*tensors) else ()
+    if "weight" in copied and weight is not None and x.requires_grad:
+        weight = weight.clone()
+    x = x.to(torch.promote_types(x.dtype, call.dtype), copy="x" in copied)
     result: Tensor = _norm(
         x.permute(order) if call.keeps_order else x, weight, bias, shape, eps, offset, centres
     )
@@ -144,8 +156,8 @@ class NormStep(Step):
         arguments: tuple[object, ...],
         options: dict[str, object],
     ) -> object:
-        is_usual = len(arguments) == 1 and not options and _has_a_norms_parts(module)
-        result = _fused(module, stock, arguments[0]) if is_usual else "it has more than one input"
+        is_usual = len(arguments) == 1 and not options
+        result = _fused(module, stock, arguments[0]) if is_usual else NOT_ONE_INPUT
         if not isinstance(result, str):
             self.outcome = FUSED
             return result

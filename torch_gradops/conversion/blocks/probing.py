@@ -1,16 +1,13 @@
 """Finds out what a piece of Python computes, by running it on a twin of its module.
 
 Code that calls only smooth operators, and agrees with a formula and its gradients at random points,
-is that formula.
-What is found holds for as long as the code and the plain attributes of the module stay the same.
+is that formula. That holds for as long as the code and the module's plain attributes stay the same.
 """
 
 import contextlib
 import copy
-import dis
-import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType
 from typing import NoReturn, TypeVar, cast
 
 import torch
@@ -18,11 +15,11 @@ from torch import Tensor
 from torch.nn import Module
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torch_gradops.conversion.blocks.steps import MARK, without_wrapper
+from torch_gradops.conversion.blocks.reading import Unrecognised, is_plain, reading_of
+from torch_gradops.conversion.blocks.steps import MARK, memory_order
 
 Found = TypeVar("Found")
 
-_PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.Size)
 _OF_EVERY_MODULE = frozenset(vars(Module())) - {"training"}
 _SMOOTH = frozenset(
     """
@@ -31,56 +28,19 @@ _SMOOTH = frozenset(
     split_with_sizes sqrt squeeze stack sub sum tanh unbind unsqueeze var view
     """.split()
 )
-_PURE_BUILTINS = frozenset(
-    """
-    AssertionError NotImplementedError RuntimeError ValueError float int isinstance len range super
-    tuple
-    """.split()
-)
-_WRITES = ("STORE_GLOBAL", "STORE_SUBSCR", "STORE_SLICE", "DELETE_", "IMPORT_NAME")
-
-
-class Unrecognised(Exception):
-    """Its text is the reason for the report."""
-
-
-def _is_plain(value: object) -> bool:
-    return type(value) in _PLAIN or (type(value) is tuple and all(map(_is_plain, value)))
 
 
 def attributes_of(module: Module) -> tuple[object, ...]:
     """The plain attributes, as a key. Of any other it holds only the name."""
     own = [each for each in module.__dict__.items() if each[0] not in _OF_EVERY_MODULE]
-    return tuple([each if _is_plain(each[1]) else each[0] for each in own])
+    return tuple([each if is_plain(each[1]) else each[0] for each in own])
 
 
 def key_of(module: Module, forward: FunctionType) -> tuple[object, ...]:
     """All that what `forward` computes may depend on, besides tensors and child modules."""
-    kind = type(module)
-    code = found_once((forward, kind), functools.partial(_names_behind, forward, kind))
-    if isinstance(code, str):
-        return forward, kind
-    attributes, globals_ = code
-    reached = [getattr(kind, name, None) for name in attributes]
-    reached += [scope.get(name) for scope, name in globals_]
-    return forward, kind, attributes_of(module), *map(_identity, reached)
-
-
-def _identity(value: object) -> object:
-    return value if _is_plain(value) or callable(value) else type(value)
-
-
-def _names_behind(
-    forward: FunctionType, kind: type
-) -> tuple[list[str], list[tuple[dict[str, object], str]]]:
-    """The attributes of the class and the globals that its code reads."""
-    functions = code_behind(forward, kind)
-    names = {name for each in functions for name in each.__code__.co_names}
-    scopes = [(f.__globals__, name) for f in functions for name in _names_in(f.__code__)[0]]
-    scopes += [
-        (vars(torch.nn.functional), name) for name in names if hasattr(torch.nn.functional, name)
-    ]
-    return [name for name in names if hasattr(kind, name)], scopes
+    tensors = (*module._parameters.items(), *module._buffers.items())
+    absent = [name for name, each in tensors if each is None]
+    return reading_of(forward, type(module)), attributes_of(module), *absent
 
 
 class Unread:
@@ -102,51 +62,15 @@ def twin_of(
         if name in _OF_EVERY_MODULE:
             own[name] = copy.copy(value)
         elif name != MARK:
-            own[name] = value if _is_plain(value) else Unread()
-    own.update(_parameters=dict(parameters), _modules=dict(children))
-    own["_buffers"] = {name: Unread() for name in module._buffers}
+            own[name] = value if is_plain(value) else Unread()
+    for table in ("_parameters", "_buffers"):
+        own[table] = {name: t if t is None else Unread() for name, t in own[table].items()}
+    own["_parameters"].update(parameters)
+    own["_modules"] = dict(children)
     before = dict(own)
     yield twin
     if own.keys() != before.keys() or any(own[name] is not before[name] for name in own):
         raise Unrecognised("its forward changes the module")
-
-
-@functools.cache
-def _names_in(code: CodeType) -> tuple[tuple[str, ...], bool]:
-    """The globals that it loads, and whether it might leave a trace of its call."""
-    steps = list(dis.get_instructions(code))
-    loaded = tuple(step.argval for step in steps if step.opname == "LOAD_GLOBAL")
-    is_nested = any(isinstance(each, CodeType) for each in code.co_consts)
-    writes = any(step.opname.startswith((*_WRITES, "STORE_ATTR")) for step in steps)
-    return loaded, writes or is_nested or not set(code.co_freevars) <= {"__class__"}
-
-
-def _is_harmless(name: str, value: object) -> bool:
-    if isinstance(value, ModuleType):
-        return value.__name__.partition(".")[0] in ("torch", "math")
-    return isinstance(value, type) or (value is None and name in _PURE_BUILTINS)
-
-
-def code_behind(function: FunctionType, kind: type = Module) -> tuple[FunctionType, ...]:
-    """It, and the functions and the methods of `kind` that it may call, which use only PyTorch."""
-    classes = [vars(each) for each in kind.__mro__ if each not in Module.__mro__]
-    found = [function]
-    for each in found:
-        loaded, has_effects = _names_in(each.__code__)
-        if has_effects:
-            raise Unrecognised(f"{each.__name__} may do more than compute its result")
-        reached = [own[name] for name in each.__code__.co_names for own in classes if name in own]
-        for name in loaded:
-            value = each.__globals__.get(name)
-            if type(value) is FunctionType:
-                reached.append(value)
-            elif not _is_harmless(name, value):
-                raise Unrecognised(f"{each.__name__} reads {name}")
-        for value in reached:
-            value = without_wrapper(getattr(value, "__func__", getattr(value, "fget", value)))
-            if type(value) is FunctionType and value not in found:
-                found.append(value)
-    return tuple(found)
 
 
 class _SmoothOnly(TorchDispatchMode):
@@ -207,9 +131,29 @@ def behaves_as(
     )
 
 
-def in_order(x: Tensor, order: tuple[int, ...]) -> Tensor:
-    """The same values, with the dims in that order in memory."""
-    return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
+def small_like(x: Tensor, kept_dims: int, seed: int, size: float = 1) -> Tensor:
+    """Random, and like `x` but that the dims before the last few have no more than two entries."""
+    shape = [min(n, 2) for n in x.shape[:-kept_dims]] + list(x.shape[-kept_dims:])
+    small = torch.empty_permuted(shape, memory_order(x), dtype=x.dtype, device=x.device)
+    return small.copy_(random(shape, seed) * size).requires_grad_(x.requires_grad)
+
+
+def is_near(found: Tensor, exact: Tensor, *inputs: Tensor) -> bool:
+    """As far as the least precise of their dtypes allows."""
+    eps = max(1e-6, *[torch.finfo(each.dtype).eps for each in (found, *inputs)])
+    return bool((found - exact).abs().max() <= 4 * eps * exact.abs().max())
+
+
+def unsaved_by(function: Callable[..., object], *inputs: Tensor) -> tuple[bool, ...]:
+    """For each input, whether a program may change it before the function's backward pass."""
+    storages = []
+
+    def pack(saved: Tensor) -> None:
+        storages.append(saved.untyped_storage()._cdata)
+
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved):
+        function(*inputs)
+    return tuple([each.untyped_storage()._cdata not in storages for each in inputs])
 
 
 _findings: dict[object, object] = {}

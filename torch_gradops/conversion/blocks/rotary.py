@@ -21,10 +21,11 @@ from torch.nn import Module
 from torch_gradops._library import ops
 from torch_gradops.conversion.adapter import FUSED, Outcome
 from torch_gradops.conversion.blocks import probing
-from torch_gradops.conversion.blocks.probing import Unrecognised
+from torch_gradops.conversion.blocks.reading import Reading, Unrecognised, reading_of
 from torch_gradops.conversion.blocks.steps import (
     Step,
     StepAdapter,
+    is_learning,
     is_ordinary,
     memory_order,
     stock_forward,
@@ -43,6 +44,8 @@ class Rotation(NamedTuple):
     # Of the two results. One that does not keep its input's order in memory is contiguous.
     dtypes: tuple[torch.dtype, ...]
     keep_order: tuple[bool, ...]
+    # Of the four inputs, those that a program may change, so that we must save copies.
+    unsaved: tuple[bool, ...]
 
 
 @functools.cache
@@ -106,15 +109,10 @@ def _turned(
     return _rotary(q, *rest), _rotary(k, *rest)
 
 
-def _rotation_of(turn: Turn, given: tuple[Tensor, ...]) -> Rotation:
+def _rotation_of(code: Reading, turn: Turn, given: tuple[Tensor, ...]) -> Rotation:
+    code.require_a_probe()
     q, _, cos, _ = given
-    small = [
-        probing.in_order(
-            each.new_ones([*[min(size, 2) for size in each.shape[:-1]], each.shape[-1]]),
-            memory_order(each),
-        )
-        for each in given
-    ]
+    small = [probing.small_like(each, 1, seed) for seed, each in enumerate(given)]
     results = probing.run_smooth(turn, *small)[0]
     if type(results) is not tuple or [r.shape for r in results] != [x.shape for x in small[:2]]:
         raise Unrecognised(_NO_ROTATION)
@@ -128,10 +126,14 @@ def _rotation_of(turn: Turn, given: tuple[Tensor, ...]) -> Rotation:
         angles = [
             probing.random([2, xs[0].shape[3 - heads_dim], cos.shape[-1]], seed) for seed in (2, 3)
         ]
+        ours = partial(_turned, heads_dim, interleaved)
         # With its heads along the other dim, it raises.
         with contextlib.suppress(RuntimeError):
-            if probing.behaves_as(turn, partial(_turned, heads_dim, interleaved), *xs, *angles):
-                return Rotation(heads_dim, interleaved, dtypes, keep_order)
+            if probing.behaves_as(turn, ours, *xs, *angles):
+                pairs = zip(results, ours(*[x.double() for x in small]), strict=True)
+                if all(probing.is_near(*pair, *small) for pair in pairs):
+                    unsaved = probing.unsaved_by(turn, *small)
+                    return Rotation(heads_dim, interleaved, dtypes, keep_order, unsaved)
     raise Unrecognised(_NO_ROTATION)
 
 
@@ -149,30 +151,30 @@ def _fused(
         return "its function of cos and sin takes more tensors"
     q, k, cos, sin = given
     function, device = _code_of(turn), q.device.type
-    if (
-        function is None
-        or q.shape[-1] != k.shape[-1]
-        or cos.shape != sin.shape
-        or 0 in (q.numel(), k.numel())
-    ):
+    if 0 in (q.numel(), k.numel()):
+        return "its input is empty"
+    if function is None or q.shape[-1] != k.shape[-1] or cos.shape != sin.shape:
         return _NO_ROTATION
-    try:
-        code = probing.code_behind(function)
-    except Unrecognised as reason:
-        return str(reason)
+    code = reading_of(function)
     key = (
         *(code, type(turn), rest, tuple(options.items()), device),
         torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
-        *[(x.dtype, x.shape[-1], memory_order(x), *[n == 1 for n in x.shape]) for x in given],
+        *[(x.dtype, x.requires_grad, x.shape[-1], memory_order(x)) for x in given],
+        *[n == 1 for x in given for n in x.shape],
     )
     found = probing.found_once(
-        key, partial(_rotation_of, lambda *xs: turn(*xs, *rest, **options), given)
+        key, partial(_rotation_of, code, lambda *xs: turn(*xs, *rest, **options), given)
     )
     if isinstance(found, str):
         return found
     sizes = cos.unsqueeze(found.heads_dim).shape[:3]
     if any([n not in (1, size) for x in (q, k) for n, size in zip(sizes, x.shape, strict=False)]):
         return "its angles don't broadcast against its queries and keys"
+    is_read = [is_learning(cos, sin)] * 2 + [is_learning(q, k)] * 2
+    q, k, cos, sin = [
+        x.clone() if is_unsaved and is_needed else x
+        for x, is_unsaved, is_needed in zip(given, found.unsaved, is_read, strict=True)
+    ]
     q, k = [
         x.to(torch.promote_types(x.dtype, dtype))
         for x, dtype in zip((q, k), found.dtypes, strict=True)

@@ -12,11 +12,12 @@ from torch.utils._device import DeviceContext
 
 from torch_gradops._library import stands_in_on
 from torch_gradops._recording import is_recorded
-from torch_gradops.conversion.adapter import FUSED, Outcome
+from torch_gradops.conversion.adapter import Outcome
 from torch_gradops.conversion.marks import Mark, passing_for, recalled
 
 MARK = "_gradops_step"
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+NOT_ONE_INPUT = "it was not called with just one tensor, by position"
 
 _lock = threading.Lock()
 # The stock function of each wrapper.
@@ -105,6 +106,10 @@ def is_ordinary(x: object) -> TypeGuard[Tensor]:
     return is_strided and x.dtype in FLOATS and stands_in_on(x.device)
 
 
+def is_learning(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any([each.requires_grad for each in tensors])
+
+
 def memory_order(x: Tensor) -> tuple[int, ...]:
     """The dims, from the outermost in memory. Those of size 1 keep their places."""
     if x.is_contiguous():
@@ -130,4 +135,8 @@ class StepAdapter:
 
     def outcome(self, module: Module) -> Outcome:
         step: Step | None = vars(module).get(MARK)
-        return Outcome("stock", "it is not converted") if step is None else step.outcome or FUSED
+        if step is None:
+            return Outcome("stock", "it is not converted")
+        if step.outcome is None and "forward" in vars(module):
+            return Outcome("stock", "a forward has been set on the module itself")
+        return step.outcome or Outcome("fused", "but no eager call has reached it yet")

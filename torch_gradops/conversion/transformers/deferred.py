@@ -6,6 +6,7 @@ It works below autograd, so each view, cast or scaling of it gets PyTorch's own 
 import inspect
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from types import FrameType, FunctionType
 
 import torch
 import torch.nn.functional as F
@@ -91,6 +92,7 @@ class DeferredLogits(Tensor):
         args: Sequence[object] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
+        func = _as_called(func)
         kwargs, name = kwargs or {}, _name_of(func)
         if func is torch.autograd.grad or func is torch.autograd.backward:
             _watch((args, kwargs))
@@ -141,13 +143,28 @@ def _name_of(func: Callable[..., object]) -> str:
     return own if name == "__get__" else f"{own}="
 
 
-def _is_asked_by_ddp() -> bool:
-    """DDP reads each output's `grad_fn` only to see whether there is one."""
+def _caller() -> FrameType | None:
     frame = inspect.currentframe()
-    between = (__name__, "torch._compile", "torch._dynamo.eval_frame")
+    between = (__name__, "torch._compile", "torch._dynamo.eval_frame", "torch.overrides")
     while frame and frame.f_globals.get("__name__") in between:
         frame = frame.f_back
+    return frame
+
+
+def _is_asked_by_ddp() -> bool:
+    """DDP reads each output's `grad_fn` only to see whether there is one."""
+    frame = _caller()
     return frame is not None and frame.f_globals is vars(torch.nn.parallel.distributed)
+
+
+def _as_called(func: Callable[..., object]) -> Callable[..., object]:
+    """A function of `F` names itself by a global, which may be a wrapper that has already run."""
+    frame = _caller()
+    if frame is None or frame.f_globals is not vars(F):
+        return func
+    code = frame.f_code
+    is_wrapped = vars(F).get(code.co_name) is func and getattr(func, "__code__", None) is not code
+    return FunctionType(code, vars(F)) if is_wrapped else func
 
 
 def _assign_data(logits: DeferredLogits, data: Tensor) -> None:
