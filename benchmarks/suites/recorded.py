@@ -9,6 +9,7 @@ SUITES = {
         r"attention/\w+/(\w+|\w+/(8x8|4x16)|(musae_github|usroads|bcsstk16)\w*/\w+)/b?float\d+$"
     ),
     "gpu_model": r"(training|patch|layer|wide|compiled|step)/",
+    "gpu_aggregate": r"passing/aggregate/",
     "gpu_passing": r"passing/",
     "gpu_graph": r"graph/",
     "gpu_sparse": (
