@@ -286,3 +286,13 @@ def test_a_replaced_rotation_takes_effect(device, monkeypatch):
     monkeypatch.setattr(sys.modules[type(stock).__module__], "rotate_half", lambda x: x * 2)
     assert_same(ours, stock, tokens, tolerance=2e-4)
     assert [row.kind for row in tg.report(ours) if row.status == "stock"] == ["LlamaAttention"]
+
+
+def test_the_report_does_not_claim_a_call_that_never_came():
+    ours = tg.convert(nn.Sequential(Norm(), Norm()))
+    ours[1].forward = torch.tanh
+    assert [row.reason for row in tg.report(ours)] == [
+        "but no eager call has reached it yet",
+        "a forward has been set on the module itself",
+    ]
+    assert statuses(ours) == ["fused", "stock"]

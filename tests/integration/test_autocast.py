@@ -169,6 +169,9 @@ def test_each_operator_is_cast_as_its_row_says(device, sample):
         if row.cast in targets and dtype != torch.float64:
             kept = row.keeps_float32 if dtype == torch.float32 else ()
             expected = {name: dtype if name in kept else targets[row.cast] for name in expected}
+        is_centred = row.cast is Cast.FLOAT32_ON_CUDA_IF_CENTRED and arguments[-1]
+        if is_centred and device.type == "cuda" and dtype != torch.float64:
+            expected["input"] = torch.float32
         assert dtypes_at_the_kernel(row.op, arguments, device, low) == expected
 
 

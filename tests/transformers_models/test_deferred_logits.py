@@ -255,3 +255,11 @@ def test_causal_lm_loss(pair, device, inplace_backward):
         loss.backward()
     assert_near(*losses)
     assert_same_gradients(*pair)
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax", "normalize"])
+def test_a_programs_wrapper_of_a_function_applies_once(name, monkeypatch):
+    data, function = batch(), getattr(F, name)
+    logits = [model(**data).logits for model in twins(llama())]
+    monkeypatch.setattr(F, name, lambda x, *args, **kw: function(x + x.square(), *args, **kw))
+    assert_near(*(getattr(F, name)(each, dim=-1) for each in logits))
