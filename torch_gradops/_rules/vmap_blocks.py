@@ -41,7 +41,8 @@ def _norm(
         result = result * (_against(x, weight, dims[1]).to(wide.dtype) + offset)
     if bias is not None:
         result = result + _against(x, bias, dims[2])
-    return result.to(x.dtype), 0
+    # Autocast may widen the result, which a call on no rows shows.
+    return result.to(op(x[:0], None, None, shape, eps, offset, centres).dtype), 0
 
 
 @rule(Batching.ROTARY)
