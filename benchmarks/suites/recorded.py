@@ -24,7 +24,6 @@ SUITES = {
     "gpu_loss": r"loss/",
     "gpu_head": r"head/",
     "gpu_blocks": r"blocks/",
-    "gpu_transformer": r"transformer/",
     "gpu_everyday": r"everyday/",
     "gpu_small": r"small/",
     "gpu_sizes": r"sizes/",

@@ -4,11 +4,6 @@
 namespace gradops::cuda {
 namespace {
 
-int knob(const char* name, int usual) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : usual;
-}
-
 template <class T>
 bool can_hold_rows(const NormGradView& view) {
   constexpr int N = kPackSize<T>;
@@ -26,12 +21,8 @@ void launch_rows(const NormGradView& view, Context& context) {
   NormPlan plan{view};
   plan.team_size = is_small ? power_of_two_above(wanted) : round_up(wanted, kWarp);
   const int threads = is_small ? kSharedBlockThreads : plan.team_size;
-  const auto kernel =
-      knob(kIsGradient ? "GR_EARLY_BW" : "GR_EARLY_FW", 1)
-          ? (view.centres ? norm_rows_kernel<T, Columns, true, kIsGradient, true>
-                          : norm_rows_kernel<T, Columns, false, kIsGradient, true>)
-          : (view.centres ? norm_rows_kernel<T, Columns, true, kIsGradient, false>
-                          : norm_rows_kernel<T, Columns, false, kIsGradient, false>);
+  const auto kernel = view.centres ? norm_rows_kernel<T, Columns, true, kIsGradient>
+                                   : norm_rows_kernel<T, Columns, false, kIsGradient>;
   int resident = 1;
   check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, threads, 0));
   // Each block reads the weights and writes a set of sums, which one row would not repay.
@@ -40,9 +31,7 @@ void launch_rows(const NormGradView& view, Context& context) {
                 blocks = smaller(ceil_div(view.rows, block_teams * kLeastRounds),
                                  int64_t{resident} * context.multiprocessors);
   plan.teams = blocks * block_teams;
-  plan.rows_ahead = knob(kIsGradient ? "GR_AHEAD_BW" : "GR_AHEAD_FW", 1);
-  // A narrow row has many sets, and needs more threads for each column.
-  plan.finished_columns = view.width * view.column_sums() >= knob("GR_FINISH", 4096) ? 32 : 8;
+  plan.rows_ahead = 1;  // none and two are both slower
   plan.sets = is_small ? blocks * (threads / kWarp) : blocks;
   const int kinds = view.column_sums();
   const size_t bytes = plan.sets * kinds * view.width * sizeof(Acc<T>);
@@ -50,7 +39,7 @@ void launch_rows(const NormGradView& view, Context& context) {
     plan.sums = Columns::kHoldsRows ? context.scratch(bytes) : zeroed_scratch(bytes, context);
   launch(kernel, {blocks, threads}, context, plan);
   if (kinds == 0) return;
-  Grid grid{ceil_div(view.width, plan.finished_columns), kFinishThreads, 0, true};
+  Grid grid{ceil_div(view.width, kFinishedColumns), kFinishThreads, 0, true};
   grid.blocks_y = kinds;
   launch(finish_columns_kernel<T>, grid, context, plan);
 }

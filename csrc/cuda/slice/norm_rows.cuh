@@ -13,8 +13,7 @@ struct NormPlan {
   NormGradView view;  // the forward pass leaves its own members null
   int team_size;      // a power of two up to a warp, or else the block
   int64_t teams;
-  int rows_ahead;        // of a team, that are fetched into L2
-  int finished_columns;  // by a block of the last kernel
+  int rows_ahead;  // of a team, that are fetched into L2
   // [sets, column_sums(), width], with a set for each team or, of small teams, for each warp
   void* sums;
   int64_t sets;
@@ -38,9 +37,7 @@ class HeldColumns {
   static constexpr bool kHoldsRows = true;
 
   __device__ __forceinline__ HeldColumns(const NormPlan& plan, const Team& team)
-      : view_(plan.view), first_(team.rank * N), step_(team.size * N), width_(view_.width) {}
-
-  __device__ __forceinline__ void load_parameters() {
+      : view_(plan.view), first_(team.rank * N), step_(team.size * N), width_(view_.width) {
     for_each([&](int k) {
 #pragma unroll
       for (int i = 0; i < N; ++i) {
@@ -99,14 +96,8 @@ class HeldColumns {
       if (lane_index() >= plan.team_size) continue;
       A* const to = static_cast<A*>(plan.sums) + (set * kinds + kind) * width_;
       for_each([&](int k) {
-        constexpr int kEach = kPackSize<A>;
 #pragma unroll
-        for (int first = 0; first < N; first += kEach) {
-          A part[kEach];
-#pragma unroll
-          for (int i = 0; i < kEach; ++i) part[i] = sums_[kind][k][first + i];
-          store_pack(to + column(k) + first, Pack<A, kEach>::from(part));
-        }
+        for (int i = 0; i < N; ++i) to[column(k) + i] = sums_[kind][k][i];
       });
     }
   }
@@ -129,7 +120,6 @@ class StreamedColumns {
   __device__ __forceinline__ StreamedColumns(const NormPlan& plan, const Team&)
       : view_(plan.view) {}
 
-  __device__ __forceinline__ void load_parameters() {}
   template <class Visitor>
   __device__ __forceinline__ void for_each(Visitor visit) const {
 #pragma unroll 4
@@ -149,7 +139,7 @@ class StreamedColumns {
     __device__ __forceinline__ A get(int64_t k, int) const { return widen(row_[k]); }
 
    private:
-    const T* row_;
+    const T* const row_;
   };
 
   __device__ __forceinline__ void prefetch(const T*) const {}
@@ -164,13 +154,10 @@ class StreamedColumns {
   const NormGradView& view_;
 };
 
-// Leaves the means over the row in every thread of the team. Successive calls take turns between
-// two buffers, which spares a barrier after the reads.
+// Leaves the means over the row in every thread of the team.
 template <class A, int kCount>
-__device__ __forceinline__ void to_means(A (&sums)[kCount], const Team& team, A inverse_width,
-                                         int& side) {
-  __shared__ A both_sides[2][kCount][kMostNormThreads / kWarp];
-  auto& by_warp = both_sides[side ^= 1];
+__device__ __forceinline__ void to_means(A (&sums)[kCount], const Team& team, A inverse_width) {
+  __shared__ A by_warp[kCount][kMostNormThreads / kWarp];
   const auto add_lanes = [&](int lanes) {
 #pragma unroll
     for (int distance = 1; distance < kWarp; distance *= 2) {
@@ -191,13 +178,14 @@ __device__ __forceinline__ void to_means(A (&sums)[kCount], const Team& team, A 
     const int warp = lane_index() % kWarps;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) sums[i] = warp * kWarp < team.size ? by_warp[i][warp] : 0;
+    __syncthreads();
     add_lanes(kWarps);
   }
 #pragma unroll
   for (A& sum : sums) sum *= inverse_width;
 }
 
-template <class T, class Columns, bool kCentres, bool kIsGradient, bool kEarly>
+template <class T, class Columns, bool kCentres, bool kIsGradient>
 __global__ void __launch_bounds__(kMostNormThreads, kIsGradient || sizeof(T) == 8 ? 1 : 2)
     norm_rows_kernel(const __grid_constant__ NormPlan plan) {
   using A = Acc<T>;
@@ -219,27 +207,13 @@ __global__ void __launch_bounds__(kMostNormThreads, kIsGradient || sizeof(T) == 
   const T *const xs = static_cast<const T*>(view.x), *const grads =
                                                          static_cast<const T*>(view.grad);
 
-  struct Loaded {
-    Row x, grad;
-    T origin;
-  };
-  // A team past the last row repeats it for the sake of its warp's shuffles, and keeps nothing.
-  const auto row_from = [&](int64_t first) { return smaller(first + own_team, view.rows - 1); };
-  const auto load = [&](int64_t row) {
-    const T* const x = xs + row * view.x_pitch;
-    return Loaded{{columns, x}, {columns, kIsGradient ? grads + row * view.grad_pitch : x}, *x};
-  };
-  Loaded next = load(row_from(block_first));
-  columns.load_parameters();
-
-  int side = 0;
 #pragma unroll 1
   for (int64_t first = block_first; first < view.rows; first += plan.teams) {
+    // A team past the last row repeats it for the sake of its warp's shuffles, and keeps nothing.
     const bool is_real = first + own_team < view.rows;
-    const int64_t row = row_from(first);
-    const Loaded current = kEarly ? next : load(row);
-    const Row &x = current.x, &grad = current.grad;
-    if (kEarly && first + plan.teams < view.rows) next = load(row_from(first + plan.teams));
+    const int64_t row = smaller(first + own_team, view.rows - 1);
+    const Row x(columns, xs + row * view.x_pitch);
+    const Row grad(columns, kIsGradient ? grads + row * view.grad_pitch : xs + row * view.x_pitch);
     if (const int64_t later = row + plan.rows_ahead * plan.teams;
         later > row && later < view.rows) {
       columns.prefetch(xs + later * view.x_pitch);
@@ -248,10 +222,10 @@ __global__ void __launch_bounds__(kMostNormThreads, kIsGradient || sizeof(T) == 
     A mean = 0;
     if constexpr (kCentres) {
       // Beside the first element, a large mean does not round the sum's terms away.
-      const A origin = widen(current.origin);
+      const A origin = widen(xs[row * view.x_pitch]);
       A sums[1] = {};
       for_each_element([&](auto k, int i) { sums[0] += x.get(k, i) - origin; });
-      to_means(sums, team, inverse_width, side);
+      to_means(sums, team, inverse_width);
       mean = origin + sums[0];
     }
     const auto centred = [&](auto k, int i) { return kCentres ? x.get(k, i) - mean : x.get(k, i); };
@@ -275,7 +249,7 @@ __global__ void __launch_bounds__(kMostNormThreads, kIsGradient || sizeof(T) == 
         if constexpr (kCentres) sums[2] += pulled;
       }
     });
-    to_means(sums, team, inverse_width, side);
+    to_means(sums, team, inverse_width);
     if (!is_real) continue;
     if constexpr (kIsGradient) {
       const NormalisedRowGrad<Math<T>> normalised(sums[0], eps, kCentres ? sums[1 + kCentres] : 0,
@@ -297,30 +271,29 @@ __global__ void __launch_bounds__(kMostNormThreads, kIsGradient || sizeof(T) == 
   if constexpr (kIsGradient) columns.write_sums(plan, 1 + kCentres);
 }
 
-constexpr int kFinishThreads = 512;
+constexpr int kFinishedColumns = 8, kFinishThreads = 512;
 
 // A block adds up the sets of a few columns.
 template <class T>
 __global__ void __launch_bounds__(kFinishThreads)
     finish_columns_kernel(const __grid_constant__ NormPlan plan) {
   using A = Acc<T>;
-  __shared__ A parts[kFinishThreads];
-  const int columns = plan.finished_columns, walkers = kFinishThreads / columns;
+  constexpr int kWalkers = kFinishThreads / kFinishedColumns;
+  __shared__ A parts[kWalkers][kFinishedColumns];
   const NormGradView& view = plan.view;
-  const int own = threadIdx.x % columns, walker = threadIdx.x / columns;
-  const int64_t column = int64_t{blockIdx.x} * columns + own;
+  const int own = threadIdx.x % kFinishedColumns, walker = threadIdx.x / kFinishedColumns;
+  const int64_t column = int64_t{blockIdx.x} * kFinishedColumns + own;
   const ColumnOperand& to = blockIdx.y == 0 ? view.weight_grad : view.bias_grad;
   const bool exists = column < view.width && to.data != nullptr;
   wait_for_previous_kernel();
   A sum = 0;
 #pragma unroll 8
-  for (int64_t set = walker; exists && set < plan.sets; set += walkers)
+  for (int64_t set = walker; exists && set < plan.sets; set += kWalkers)
     sum += static_cast<const A*>(plan.sums)[(set * gridDim.y + blockIdx.y) * view.width + column];
-  parts[threadIdx.x] = sum;
+  parts[walker][own] = sum;
   __syncthreads();
   if (walker != 0 || !exists) return;
-#pragma unroll 8
-  for (int other = 1; other < walkers; ++other) sum += parts[other * columns + own];
+  for (int other = 1; other < kWalkers; ++other) sum += parts[other][own];
   to.wide ? narrow(sum, static_cast<A*>(to.data)[column])
           : narrow(sum, static_cast<T*>(to.data)[column]);
 }
