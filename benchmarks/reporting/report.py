@@ -1,6 +1,7 @@
 """Results as printed lines and as a JSON file."""
 
 import importlib.metadata
+import itertools
 import json
 import math
 import platform
@@ -45,9 +46,16 @@ def current_commit() -> str | None:
         return None
 
 
+def _command() -> str:
+    """Results are shared, so the folders of this machine get the names that the docs use."""
+    names = {"--graphs": "GRAPHS", "--into": "new"}
+    given = [names.get(before, each) for before, each in itertools.pairwise(sys.argv)]
+    return shlex.join(["python", "-m", "benchmarks", *given])
+
+
 def describe_run(settings: Settings, bandwidth: float | None, commit: str | None) -> dict[str, Any]:
     return {
-        "command": shlex.join(["python", "-m", "benchmarks", *sys.argv[1:]]),
+        "command": _command(),
         "commit": commit,
         "date": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
         "device": device_name(settings.device),

@@ -1,5 +1,6 @@
 """Every language model of the installed `transformers` that builds at a tiny size."""
 
+import collections
 import contextlib
 import copy
 import functools
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 import torch_gradops
+from torch_gradops.conversion.blocks.steps import MARK
 
 transformers = pytest.importorskip("transformers")
 
@@ -115,25 +117,26 @@ def stock_models(kind, family, data):
 
 @functools.cache
 def compare(kind, family):
-    """The report's row, after the model has matched its twin."""
+    """The head's row and the other steps that were fused, after the model has matched its twin."""
     torch.manual_seed(0)
     data = batch()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if (built := stock_models(kind, family, data)) is None:
-            return None
+            return None, set()
         ours, stock, expected = built
         actual = step(torch_gradops.convert(ours), data)
     row = head_row(ours)
     assert_near(actual.loss, expected.loss, 1e-5)
     assert_same_gradients(ours, stock, 1e-3)
     assert_near(actual.logits, expected.logits)
-    return row
+    marks = [vars(module).get(MARK) for module in ours.modules()]
+    return row, {type(each).__name__ for each in marks if each and each.outcome == ("fused", "")}
 
 
 @pytest.mark.parametrize(("kind", "family"), [(k, f) for k in CLASSES for f in CLASSES[k]])
 def test_against_its_twin(kind, family):
-    row = compare(kind, family)
+    row = compare(kind, family)[0]
     if family in FAMILIES[kind].split():
         assert row is not None and (row.status, row.reason) == ("fused", "")
     elif row is None:
@@ -144,9 +147,12 @@ def test_against_its_twin(kind, family):
 @pytest.mark.parametrize("kind", CLASSES)
 def test_most_are_fused(kind):
     """`pytest -s` shows the counts."""
-    rows = {family: row for family in CLASSES[kind] if (row := compare(kind, family))}
+    rows = {family: row for family in CLASSES[kind] if (row := compare(kind, family)[0])}
     others = {family: row for family, row in rows.items() if row.status != "fused"}
     print(f"\n{kind}: {len(CLASSES[kind])} known, {len(rows)} run, {len(rows) - len(others)} fused")
     for family, row in others.items():
         print(f"  {family}: {row.status}, {row.reason}")
-    assert len(others) < len(rows) / 4
+    steps = collections.Counter(name for family in rows for name in compare(kind, family)[1])
+    print(f"  {dict(steps)}")
+    assert len(others) < len(rows) / 4 and steps["NormStep"] > len(rows) * 0.9
+    assert kind != "causal" or min(steps["GateStep"], steps["RotaryStep"]) > len(rows) / 3
