@@ -107,14 +107,16 @@ def _call_of(module: Module, stock: FunctionType, x: Tensor, shape: tuple[int, .
             raise Unrecognised(_NO_NORM)
         if not probing.is_near(result, exact, *inputs):
             raise Unrecognised("it computes something else in this dtype or on this device")
+        dtype, keeps_order = result.dtype, not result.is_contiguous()
     unsaved = itertools.compress(["x", *parameters], probing.unsaved_by(own, *inputs))
-    return Call(formula, result.dtype, not result.is_contiguous(), tuple(unsaved))
+    return Call(formula, dtype, keeps_order, tuple(unsaved))
 
 
 def _fused(module: Module, stock: FunctionType, x: object) -> Tensor | str:
     if not _has_a_norms_parts(module):
         return "it has more parts than a weight and a bias"
-    weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
+    weight: Tensor | None = module._parameters.get("weight")
+    bias = module._parameters.get("bias")
     given = [each for each in (weight, bias) if each is not None]
     if not (is_ordinary(x) and all([is_ordinary(p) and p.device == x.device for p in given])):
         return "its input or a parameter is not an ordinary floating-point tensor on one device"

@@ -94,7 +94,7 @@ class DeferredLogits(Tensor):
     ) -> object:
         func = _as_called(func)
         kwargs, name = kwargs or {}, _name_of(func)
-        if func is torch.autograd.grad or func is torch.autograd.backward:
+        if any(func is each for each in (torch.autograd.grad, torch.autograd.backward)):
             _watch((args, kwargs))
         elif name == "register_hook":
             if not is_from_fsdp(args[-1]):
