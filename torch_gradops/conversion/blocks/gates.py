@@ -13,7 +13,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.nn import Module
-from torch.nn.modules import module as all_modules
 
 from torch_gradops._blocks import ACTIVATIONS
 from torch_gradops._library import ops
@@ -30,6 +29,7 @@ from torch_gradops.conversion.blocks.steps import (
     memory_order,
     stock_forward,
 )
+from torch_gradops.conversion.interference import global_hook, has_hooks
 from torch_gradops.conversion.marks import recalled
 
 _gate = ops._gate.default
@@ -67,10 +67,8 @@ def _recognised(activation: Activation) -> int | str:
     forward = type(activation).forward
     if getattr(forward, "__globals__", {}).get("__name__") not in _LIBRARIES:
         return "its activation has a forward of its own"
-    for owner, prefix in ((activation.__dict__, "_"), (vars(all_modules), "_global_")):
-        kinds = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
-        if any([owner[prefix + kind] for kind in kinds]):
-            return "there is a hook on its activation"
+    if has_hooks(activation) or global_hook():
+        return "there is a hook on its activation"
     if "forward" in activation.__dict__ or activation._parameters:
         return "its activation has been changed"
     held = [each for each in activation.__dict__.values() if callable(each)]

@@ -8,11 +8,11 @@ from typing import TypeGuard
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
-from torch.utils._device import DeviceContext
 
 from torch_gradops._library import stands_in_on
 from torch_gradops._recording import is_recorded
 from torch_gradops.conversion.adapter import Outcome
+from torch_gradops.conversion.interference import foreign_mode
 from torch_gradops.conversion.marks import Mark, passing_for, recalled
 
 MARK = "_gradops_step"
@@ -64,13 +64,7 @@ class Step(Mark):
 def _reason_for_stock() -> str | None:
     if is_recorded():
         return "a trace, a transform or a dispatch mode is recording it"
-    if torch._C._len_torch_function_stack() > 0:
-        for mode in torch.overrides._get_current_function_mode_stack():
-            if not (
-                isinstance(mode, DeviceContext) or mode.__module__.startswith("torch_gradops.")
-            ):
-                return f"the mode {type(mode).__name__} may replace any function"
-    return None
+    return foreign_mode()
 
 
 def _run(

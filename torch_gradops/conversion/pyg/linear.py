@@ -20,15 +20,6 @@ def child(layer: Module, name: str) -> Linear:
     return modules[name] if name in modules else getattr(layer, name)
 
 
-def has_hooks(module: Module) -> bool:
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-    )
-
-
 def is_plain(lin: Module) -> bool:
     """Whether a call would be `F.linear` and nothing else, once a lazy map has its weight."""
     own = lin.__dict__

@@ -7,14 +7,13 @@ from typing import NamedTuple, TypeGuard
 import torch
 import torch.nn.functional as F
 from torch.nn import Module
-from torch.nn.modules import module as all_modules
-from torch.utils._device import DeviceContext
 from torch_geometric.nn import GATConv, GATv2Conv, Linear, MessagePassing, TransformerConv
 from torch_geometric.nn.aggr import SumAggregation
 from torch_geometric.nn.aggr import base as aggregations
 
 from torch_gradops._recording import is_exporting, is_recorded
-from torch_gradops.conversion.pyg.linear import has_hooks, is_plain
+from torch_gradops.conversion.interference import foreign_mode, global_hook, has_hooks
+from torch_gradops.conversion.pyg.linear import is_plain
 
 DRIVERS = ("propagate", "edge_updater")
 _STEPS = ("message", "edge_update", "aggregate", "update", *DRIVERS, "_collect", "_lift")
@@ -151,20 +150,7 @@ def _obstacle(layer: MessagePassing, kind: type[MessagePassing]) -> str | None:
 
 
 def _doubt() -> str | None:
-    if (
-        all_modules._global_forward_hooks
-        or all_modules._global_forward_pre_hooks
-        or all_modules._global_backward_hooks
-        or all_modules._global_backward_pre_hooks
-    ):
-        return "there is a hook on all modules"
-    if torch._C._len_torch_function_stack() > 0:
-        for mode in torch.overrides._get_current_function_mode_stack():
-            is_exports_own = is_exporting() and type(mode).__module__.startswith("torch.")
-            is_ours = type(mode).__module__.startswith("torch_gradops.")
-            if not (isinstance(mode, DeviceContext) or is_exports_own or is_ours):
-                return f"the mode {type(mode).__name__} may replace any function"
-    return None
+    return global_hook() or foreign_mode()
 
 
 def reason_for_stock() -> str | None:

@@ -7,11 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn import Linear, Module
-from torch.nn.modules import module as all_modules
-from torch.utils._device import DeviceContext
 
-from torch_gradops._library import ops
+from torch_gradops._library import stands_in_on
 from torch_gradops._recording import has_saved_tensor_hooks, is_recorded
+from torch_gradops.conversion.interference import foreign_mode, global_hook
 from torch_gradops.conversion.transformers.deferred import DeferredLinear
 from torch_gradops.conversion.transformers.history import History, is_from_fsdp
 from torch_gradops.conversion.transformers.recipe import is_plain
@@ -44,7 +43,7 @@ def obstacle_around(layer: Module, hidden: Tensor) -> str:
     tensors = [each for each in (hidden, layer.weight, layer.bias) if isinstance(each, Tensor)]
     if not all(is_plain(each) and each.dtype in _DTYPES for each in tensors):
         return "its output layer has a quantised, sharded or otherwise special tensor"
-    if not (hidden.is_cpu or (hidden.is_cuda and ops._has_cuda())):
+    if not stands_in_on(hidden.device):
         return f"there are no kernels for {hidden.device.type}"
     weight = tensors[1]
     if (
@@ -64,18 +63,7 @@ def obstacle_around(layer: Module, hidden: Tensor) -> str:
         return "a CUDA graph is being captured, whose replays must write the logits"
     if has_saved_tensor_hooks():
         return "its output layer runs inside a checkpoint, or under hooks on saved tensors"
-    if (
-        all_modules._global_forward_hooks
-        or all_modules._global_forward_pre_hooks
-        or all_modules._global_backward_hooks
-        or all_modules._global_backward_pre_hooks
-    ):
-        return "there is a hook on all modules"
-    for mode in torch.overrides._get_current_function_mode_stack():
-        is_ours = type(mode).__module__.startswith("torch_gradops.")
-        if not (isinstance(mode, DeviceContext) or is_ours):
-            return f"the mode {type(mode).__name__} may replace any function"
-    return ""
+    return global_hook() or foreign_mode() or ""
 
 
 def _dtype_for_linear(tensor: Tensor) -> torch.dtype:

@@ -11,8 +11,8 @@ from torch_geometric.nn.aggr import base, basic
 from torch_gradops._library import ops
 from torch_gradops._messages import CONSTANT_SOFTMAX, MAX, MEAN, MIN, SOFTMAX, SUM
 from torch_gradops._pattern import Pattern
+from torch_gradops.conversion.interference import has_hooks
 from torch_gradops.conversion.pyg.inputs import is_floating
-from torch_gradops.conversion.pyg.linear import has_hooks
 from torch_gradops.conversion.pyg.passing.lazy import LazyMessage, as_matrices, with_dims_of
 from torch_gradops.conversion.pyg.passing.signatures import are_pygs
 
