@@ -13,11 +13,11 @@ from torch import Tensor
 
 from torch_gradops import _dense, _scripted, _softmax
 from torch_gradops._detours import routed
-from torch_gradops._library import ops, stands_in_on
+from torch_gradops._library import ops
+from torch_gradops._ordinary import suits_kernels
 from torch_gradops._recording import has_saved_tensor_hooks, is_recorded
 
 Function = Callable[..., Any]
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 MOST_GROUPS = 1 << 31
 _grouped: Callable[..., Tensor] = ops._grouped_softmax.default
 
@@ -29,11 +29,7 @@ def _may_reroute() -> bool:
 
 def _is_covered(x: Any, dim: Any) -> bool:
     return (
-        type(x) in (Tensor, torch.nn.Parameter)
-        and not x.is_nested
-        and x.layout is torch.strided
-        and x.dtype in FLOATS
-        and stands_in_on(x.device)
+        suits_kernels(x)
         and type(dim) is int
         and -x.dim() <= dim < x.dim()
         # Autocast would give our operators a float32 copy to save.

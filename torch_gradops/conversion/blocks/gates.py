@@ -16,6 +16,7 @@ from torch.nn import Module
 
 from torch_gradops._blocks import ACTIVATIONS
 from torch_gradops._library import ops
+from torch_gradops._ordinary import suits_kernels
 from torch_gradops.conversion.adapter import FUSED, Outcome
 from torch_gradops.conversion.blocks import probing
 from torch_gradops.conversion.blocks.reading import Unrecognised, is_pytorchs, reading_of
@@ -25,7 +26,6 @@ from torch_gradops.conversion.blocks.steps import (
     Step,
     StepAdapter,
     is_learning,
-    is_ordinary,
     memory_order,
     stock_forward,
 )
@@ -80,7 +80,7 @@ def _gated(module: Module, name: str, is_child: bool, gate: Tensor, up: Tensor) 
     step: Step = module.__dict__[MARK]
     activation: Activation = getattr(module if is_child else F, name)
     number = recalled(step, _recognised, activation)
-    if not (is_ordinary(gate) and is_ordinary(up)):
+    if not (suits_kernels(gate) and suits_kernels(up)):
         number = "its gate is not an ordinary floating-point tensor"
     elif (gate.shape, gate.dtype, gate.device) != (up.shape, up.dtype, up.device):
         number = "its two factors differ in shape or dtype"

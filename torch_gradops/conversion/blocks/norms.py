@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from torch_gradops._library import ops
+from torch_gradops._ordinary import suits_kernels
 from torch_gradops.conversion.adapter import FUSED, Outcome
 from torch_gradops.conversion.blocks import probing
 from torch_gradops.conversion.blocks.reading import Unrecognised, reading_of
@@ -18,7 +19,6 @@ from torch_gradops.conversion.blocks.steps import (
     Step,
     StepAdapter,
     is_learning,
-    is_ordinary,
     memory_order,
     stock_forward,
 )
@@ -118,7 +118,7 @@ def _fused(module: Module, stock: FunctionType, x: object) -> Tensor | str:
     weight: Tensor | None = module._parameters.get("weight")
     bias = module._parameters.get("bias")
     given = [each for each in (weight, bias) if each is not None]
-    if not (is_ordinary(x) and all([is_ordinary(p) and p.device == x.device for p in given])):
+    if not (suits_kernels(x) and all([suits_kernels(p) and p.device == x.device for p in given])):
         return "its input or a parameter is not an ordinary floating-point tensor on one device"
     shape, order = _shape_of(module, x), memory_order(x)
     if x.numel() == 0:

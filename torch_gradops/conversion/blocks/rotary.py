@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from torch_gradops._library import ops
+from torch_gradops._ordinary import suits_kernels
 from torch_gradops.conversion.adapter import FUSED, Outcome
 from torch_gradops.conversion.blocks import probing
 from torch_gradops.conversion.blocks.reading import Reading, Unrecognised, reading_of
@@ -26,7 +27,6 @@ from torch_gradops.conversion.blocks.steps import (
     Step,
     StepAdapter,
     is_learning,
-    is_ordinary,
     memory_order,
     stock_forward,
 )
@@ -140,7 +140,7 @@ def _rotation_of(code: Reading, turn: Turn, given: tuple[Tensor, ...]) -> Rotati
 def _fused(
     turn: Turn, arguments: tuple[object, ...], options: dict[str, object]
 ) -> tuple[Tensor, ...] | str:
-    given, rest = tuple([x for x in arguments[:4] if is_ordinary(x)]), arguments[4:]
+    given, rest = tuple([x for x in arguments[:4] if suits_kernels(x)]), arguments[4:]
     if (
         len(given) < 4
         or [x.dim() for x in given] != [4, 4, 3, 3]

@@ -3,20 +3,17 @@
 import threading
 from collections.abc import Callable
 from types import FunctionType
-from typing import TypeGuard
 
 import torch
 from torch import Tensor
-from torch.nn import Module, Parameter
+from torch.nn import Module
 
-from torch_gradops._library import stands_in_on
 from torch_gradops._recording import is_recorded
 from torch_gradops.conversion.adapter import Outcome
 from torch_gradops.conversion.interference import foreign_mode
 from torch_gradops.conversion.marks import Mark, passing_for, recalled
 
 MARK = "_gradops_step"
-FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 NOT_ONE_INPUT = "it was not called with just one tensor, by position"
 
 _lock = threading.Lock()
@@ -90,14 +87,6 @@ def _wrapper(stock: FunctionType) -> Callable[..., object]:
         return run(self, stock, arguments, options)
 
     return forward
-
-
-def is_ordinary(x: object) -> TypeGuard[Tensor]:
-    """Whether it is a plain strided tensor that the kernels take."""
-    if not isinstance(x, Tensor) or type(x) not in (Tensor, Parameter):
-        return False
-    is_strided = x.layout is torch.strided and not x.is_nested
-    return is_strided and x.dtype in FLOATS and stands_in_on(x.device)
 
 
 def is_learning(*tensors: Tensor) -> bool:

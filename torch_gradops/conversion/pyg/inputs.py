@@ -8,13 +8,12 @@ from torch_geometric import EdgeIndex
 from torch_geometric.nn import MessagePassing
 
 from torch_gradops._library import stands_in_on
+from torch_gradops._ordinary import FLOATS, is_ordinary_float
 from torch_gradops._pattern import Pattern
 from torch_gradops.conversion.pyg.graph import Edges, Graph, edge_count, is_adjacency
 from torch_gradops.conversion.pyg.linear import ORDINARY
 
 Nodes: TypeAlias = Tensor | tuple[Tensor, Tensor | None]
-
-FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 def sides_of(x: Nodes) -> tuple[Tensor, Tensor | None]:
@@ -46,9 +45,7 @@ def has_kernels(device: torch.device) -> bool:
 
 def is_floating(x: object) -> TypeGuard[Tensor]:
     """Whether it is an ordinary strided tensor of a dtype that the kernels take."""
-    if not (isinstance(x, Tensor) and type(x) in ORDINARY):
-        return False
-    return x.dtype in FLOATS and x.layout is torch.strided and not x.is_nested
+    return is_ordinary_float(x, ORDINARY)
 
 
 def _is_matrix(x: Tensor) -> bool:

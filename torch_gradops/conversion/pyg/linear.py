@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.nn import Module, Parameter, UninitializedParameter
+from torch.nn import Module, UninitializedParameter
 from torch_geometric.nn import Linear
 
-# Any other subclass may give PyTorch's functions a meaning of its own.
-ORDINARY: tuple[type, ...] = (Parameter, Tensor, FakeTensor, FunctionalTensor)
+from torch_gradops._ordinary import EAGER_TYPES
+
+# The graph layers stay fused while they are traced.
+ORDINARY: tuple[type, ...] = (*EAGER_TYPES, FakeTensor, FunctionalTensor)
 _WEIGHTS = (*ORDINARY, UninitializedParameter)
 
 

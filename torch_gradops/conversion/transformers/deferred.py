@@ -16,10 +16,11 @@ from torch._ops import OpOverload
 from torch.autograd.function import Function, FunctionCtx
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from torch_gradops._ordinary import is_ordinary
 from torch_gradops._recording import is_recorded
 from torch_gradops.conversion.transformers.history import History, is_from_fsdp
 from torch_gradops.conversion.transformers.loss import Options, fused_loss
-from torch_gradops.conversion.transformers.recipe import Recipe, Step, Window, aten, is_plain
+from torch_gradops.conversion.transformers.recipe import Recipe, Step, Window, aten
 
 _VIEWS = frozenset(
     getattr(getattr(aten, name), overload)
@@ -253,7 +254,7 @@ def _cross_entropy(
         and input.requires_grad == is_learning
         and input.dim() == 2
         and Window.of(input).has_whole_rows(len(recipe.weight))
-        and is_plain(target)
+        and is_ordinary(target)
         and (target.dtype, target.device) == (torch.int64, input.device)
         and target.shape == input.shape[:1]
         and all(each is None for each in (weight, size_average, reduce))

@@ -9,13 +9,11 @@ from torch.autograd import forward_ad
 from torch.nn import Linear, Module
 
 from torch_gradops._library import stands_in_on
+from torch_gradops._ordinary import is_ordinary_float
 from torch_gradops._recording import has_saved_tensor_hooks, is_recorded
 from torch_gradops.conversion.interference import foreign_mode, global_hook
 from torch_gradops.conversion.transformers.deferred import DeferredLinear
 from torch_gradops.conversion.transformers.history import History, is_from_fsdp
-from torch_gradops.conversion.transformers.recipe import is_plain
-
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def obstacle_in(layer: Module, own_hook: object) -> str:
@@ -41,7 +39,7 @@ def obstacle_in(layer: Module, own_hook: object) -> str:
 def obstacle_around(layer: Module, hidden: Tensor) -> str:
     """What in this call's tensors, or in the modes that are on, needs real logits."""
     tensors = [each for each in (hidden, layer.weight, layer.bias) if isinstance(each, Tensor)]
-    if not all(is_plain(each) and each.dtype in _DTYPES for each in tensors):
+    if not all(map(is_ordinary_float, tensors)):
         return "its output layer has a quantised, sharded or otherwise special tensor"
     if not stands_in_on(hidden.device):
         return f"there are no kernels for {hidden.device.type}"

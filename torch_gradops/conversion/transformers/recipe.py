@@ -7,19 +7,10 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn import Parameter
+
+from torch_gradops._ordinary import is_ordinary
 
 aten = torch.ops.aten
-
-
-def is_plain(value: object) -> bool:
-    """A subclass, such as a quantised weight or a `DTensor`, gives operators its own meaning."""
-    return (
-        isinstance(value, Tensor)
-        and type(value) in (Tensor, Parameter)
-        and value.layout is torch.strided
-        and not value.is_nested
-    )
 
 
 class Window(NamedTuple):
@@ -131,7 +122,7 @@ class Recipe(NamedTuple):
         return (
             self.formula.shift is None
             and (self.formula.inner, self.formula.outer) == (1.0, None)
-            and is_plain(operand)
+            and is_ordinary(operand)
             and operand.is_floating_point()
             and not operand.requires_grad
             and operand.device == self.hidden.device

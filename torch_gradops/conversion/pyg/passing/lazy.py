@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_gradops._library import ops
+from torch_gradops._ordinary import FLOATS
 from torch_gradops._pattern import Pattern
-from torch_gradops.conversion.pyg.inputs import FLOATS
 from torch_gradops.conversion.pyg.linear import ORDINARY
 
 _spread: Callable[..., Tensor] = ops._spread.default

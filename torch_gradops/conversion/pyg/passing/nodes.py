@@ -7,6 +7,7 @@ from torch import Tensor
 from torch_geometric import EdgeIndex
 from torch_geometric.nn import MessagePassing
 
+from torch_gradops._ordinary import is_ordinary
 from torch_gradops.conversion.pyg.graph import is_adjacency
 from torch_gradops.conversion.pyg.linear import ORDINARY
 
@@ -67,7 +68,7 @@ def nodes_of(
         for half, x in enumerate(data):
             if x is None:
                 continue
-            if type(x) not in ORDINARY or x.layout is not torch.strided or x.is_nested:
+            if not is_ordinary(x, ORDINARY):
                 return _UNUSUAL
             if x.device != edges.device or not -x.dim() <= dim < x.dim():
                 return _UNUSUAL
