@@ -13,6 +13,7 @@ class Outcome(NamedTuple):
 
 
 FUSED = Outcome("fused")
+UNREACHED = Outcome("fused", "but no eager call has reached it yet")
 
 
 class Adapter(Protocol):

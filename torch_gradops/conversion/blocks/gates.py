@@ -25,7 +25,7 @@ from torch_gradops.conversion.blocks.steps import (
     NOT_ONE_INPUT,
     Step,
     StepAdapter,
-    is_learning,
+    form_of,
     memory_order,
     stock_forward,
 )
@@ -71,27 +71,31 @@ def _recognised(activation: Activation) -> int | str:
         return "there is a hook on its activation"
     if "forward" in activation.__dict__ or activation._parameters:
         return "its activation has been changed"
-    held = [each for each in activation.__dict__.values() if callable(each)]
-    key = forward, probing.attributes_of(activation), *held
-    return probing.found_once(key, partial(_number_of, partial(forward, activation)))
+    key = forward, probing.attributes_of(activation), *filter(callable, vars(activation).values())
+    return probing.found_once(key, lambda: _number_of(partial(forward, activation)))
+
+
+def _obstacle_in(gate: object, up: object) -> str:
+    if not (suits_kernels(gate) and suits_kernels(up)):
+        return "its gate is not an ordinary floating-point tensor"
+    if (gate.shape, gate.dtype, gate.device) != (up.shape, up.dtype, up.device):
+        return "its two factors differ in shape or dtype"
+    if not memory_order(gate) == memory_order(up) == tuple(range(gate.dim())):
+        return "its factors are transposed"
+    return ""
 
 
 def _gated(module: Module, name: str, is_child: bool, gate: Tensor, up: Tensor) -> Tensor:
     step: Step = module.__dict__[MARK]
     activation: Activation = getattr(module if is_child else F, name)
     number = recalled(step, _recognised, activation)
-    if not (suits_kernels(gate) and suits_kernels(up)):
-        number = "its gate is not an ordinary floating-point tensor"
-    elif (gate.shape, gate.dtype, gate.device) != (up.shape, up.dtype, up.device):
-        number = "its two factors differ in shape or dtype"
-    elif not memory_order(gate) == memory_order(up) == tuple(range(gate.dim())):
-        number = "its factors are transposed"
+    number = probing.planned((form_of(gate), form_of(up)), _obstacle_in, gate, up) or number
     if isinstance(number, str):
         step.outcome = Outcome("stock", number)
         return activation(gate) * up
     step.outcome = FUSED
     # For the gradient of `up` alone, stock saves the activation and not the gate.
-    if is_learning(up) and not gate.requires_grad:
+    if up.requires_grad and not gate.requires_grad and torch.is_grad_enabled():
         gate = gate.clone()
     result: Tensor = _gate(gate, up, number)
     return result

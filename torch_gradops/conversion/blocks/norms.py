@@ -18,7 +18,8 @@ from torch_gradops.conversion.blocks.steps import (
     NOT_ONE_INPUT,
     Step,
     StepAdapter,
-    is_learning,
+    autocast_dtypes,
+    form_of,
     memory_order,
     stock_forward,
 )
@@ -40,6 +41,18 @@ class Call(NamedTuple):
     dtype: torch.dtype
     keeps_order: bool  # or else its result is contiguous
     unsaved: tuple[str, ...]  # which a program may change, so that we must save copies
+
+
+class Plan(NamedTuple):
+    """How the kernel stands in for one form of call."""
+
+    constants: tuple[tuple[int, ...], float, float, bool]  # the operator's last arguments
+    order: tuple[int, ...] | None  # in which it takes the dims, if not their own
+    dtype: torch.dtype
+    widens_to: torch.dtype | None
+    # If a gradient is recorded.
+    copies_input: bool
+    copies_weight: bool
 
 
 def _parameters(module: Module) -> dict[str, Tensor]:
@@ -112,7 +125,7 @@ def _call_of(module: Module, stock: FunctionType, x: Tensor, shape: tuple[int, .
     return Call(formula, dtype, keeps_order, tuple(unsaved))
 
 
-def _fused(module: Module, stock: FunctionType, x: object) -> Tensor | str:
+def _plan(module: Module, stock: FunctionType, x: object) -> Plan | str:
     if not _has_a_norms_parts(module):
         return "it has more parts than a weight and a bias"
     weight: Tensor | None = module._parameters.get("weight")
@@ -125,12 +138,12 @@ def _fused(module: Module, stock: FunctionType, x: object) -> Tensor | str:
         return "its input is empty"
     if x.dim() == 0 or x.shape[-len(shape) :] != shape:
         return _NO_NORM
-    device, tensors = x.device.type, (x, *given)
+    tensors = x, *given
     key = (
         probing.key_of(module, stock),
-        *(shape, order, device, *[each.shape for each in given]),
+        *(shape, order, x.device.type, *[each.shape for each in given]),
         *[(each.dtype, each.requires_grad) for each in tensors],
-        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
+        autocast_dtypes(),
     )
     call = probing.found_once(key, partial(_call_of, module, stock, x, shape))
     if isinstance(call, str):
@@ -138,16 +151,38 @@ def _fused(module: Module, stock: FunctionType, x: object) -> Tensor | str:
     if call.keeps_order and order[-len(shape) :] != tuple(range(x.dim()))[-len(shape) :]:
         return "the normalised dims are not the innermost in memory"
     centres, eps, offset = call.formula
-    copied = call.unsaved if is_learning(*tensors) else ()
-    if "weight" in copied and weight is not None and x.requires_grad:
-        weight = weight.clone()
-    x = x.to(torch.promote_types(x.dtype, call.dtype), copy="x" in copied)
-    result: Tensor = _norm(
-        x.permute(order) if call.keeps_order else x, weight, bias, shape, eps, offset, centres
+    wide = torch.promote_types(x.dtype, call.dtype)
+    return Plan(
+        (shape, eps, offset, centres),
+        order if call.keeps_order else None,
+        call.dtype,
+        None if wide is x.dtype else wide,
+        "x" in call.unsaved and any([each.requires_grad for each in tensors]),
+        "weight" in call.unsaved and x.requires_grad,
     )
-    if call.keeps_order:
+
+
+def _fused(module: Module, stock: FunctionType, x: Tensor) -> Tensor | str:
+    parameters = module._parameters
+    forms = form_of(x), *parameters, *map(form_of, parameters.values())
+    key = probing.key_of(module, stock), forms, len(module._modules), autocast_dtypes()
+    plan = probing.planned(key, _plan, module, stock, x)
+    if isinstance(plan, str):
+        return plan
+    constants, order, dtype, widens_to, copies_input, copies_weight = plan
+    weight: Tensor | None = parameters.get("weight")
+    if copies_weight and weight is not None and torch.is_grad_enabled():
+        weight = weight.clone()
+    if widens_to is not None:
+        x = x.to(widens_to)
+    elif copies_input and torch.is_grad_enabled():
+        x = x.clone()
+    result: Tensor = _norm(
+        x.permute(order) if order else x, weight, parameters.get("bias"), *constants
+    )
+    if order:
         result = result.permute([order.index(dim) for dim in range(x.dim())])
-    return result if result.dtype is call.dtype else result.to(call.dtype)
+    return result if result.dtype is dtype else result.to(dtype)
 
 
 class NormStep(Step):
@@ -158,8 +193,8 @@ class NormStep(Step):
         arguments: tuple[object, ...],
         options: dict[str, object],
     ) -> object:
-        is_usual = len(arguments) == 1 and not options
-        result = _fused(module, stock, arguments[0]) if is_usual else NOT_ONE_INPUT
+        x = arguments[0] if len(arguments) == 1 and not options else None
+        result = _fused(module, stock, x) if isinstance(x, Tensor) else NOT_ONE_INPUT
         if not isinstance(result, str):
             self.outcome = FUSED
             return result

@@ -6,6 +6,7 @@ is that formula. That holds for as long as the code and the module's plain attri
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FunctionType
 from typing import NoReturn, TypeVar, cast
@@ -20,6 +21,7 @@ from torch_gradops.conversion.blocks.steps import MARK, memory_order
 
 Found = TypeVar("Found")
 
+MOST_FINDINGS = 4096
 _OF_EVERY_MODULE = frozenset(vars(Module())) - {"training"}
 _SMOOTH = frozenset(
     """
@@ -30,17 +32,25 @@ _SMOOTH = frozenset(
 )
 
 
+@functools.lru_cache(MOST_FINDINGS)
+def _added(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple([name for name in names if name not in _OF_EVERY_MODULE and name != MARK])
+
+
 def attributes_of(module: Module) -> tuple[object, ...]:
     """The plain attributes, as a key. Of any other it holds only the name."""
-    own = [each for each in module.__dict__.items() if each[0] not in _OF_EVERY_MODULE]
-    return tuple([each if is_plain(each[1]) else each[0] for each in own])
+    own = module.__dict__
+    return tuple([(name, is_plain(own[name]) and (own[name],)) for name in _added(tuple(own))])
 
 
 def key_of(module: Module, forward: FunctionType) -> tuple[object, ...]:
     """All that what `forward` computes may depend on, besides tensors and child modules."""
-    tensors = (*module._parameters.items(), *module._buffers.items())
-    absent = [name for name, each in tensors if each is None]
-    return reading_of(forward, type(module)), attributes_of(module), *absent
+    key = [reading_of(forward, type(module)), attributes_of(module)]
+    for table in (module._parameters, module._buffers):
+        for name in table:
+            if table[name] is None:
+                key.append(name)
+    return tuple(key)
 
 
 class Unread:
@@ -157,7 +167,7 @@ def unsaved_by(function: Callable[..., object], *inputs: Tensor) -> tuple[bool, 
 
 
 _findings: dict[object, object] = {}
-MOST_FINDINGS = 4096
+_plans: dict[object, object] = {}
 
 
 def found_once(key: object, find: Callable[[], Found]) -> Found | str:
@@ -171,7 +181,24 @@ def found_once(key: object, find: Callable[[], Found]) -> Found | str:
             found = str(reason)
         except Exception as error:
             found = f"it fails on a small input, with a {type(error).__name__}"
-        if len(_findings) >= MOST_FINDINGS:
-            _findings.clear()
-        _findings[key] = found
+        _keep(_findings, key, found)
     return found  # type: ignore[return-value]
+
+
+def planned(key: object, plan: Callable[..., Found], *arguments: object) -> Found:
+    """`plan(*arguments)`, which must depend on nothing that `key` leaves out.
+
+    A repeated call then skips its checks. Such keys hold sizes, so that there can be many, and they
+    are kept apart from the findings, which cost far more to make again.
+    """
+    found = _plans.get(key)
+    if found is None:
+        found = plan(*arguments)
+        _keep(_plans, key, found)
+    return found  # type: ignore[return-value]
+
+
+def _keep(table: dict[object, object], key: object, value: object) -> None:
+    if len(table) >= MOST_FINDINGS:
+        table.clear()
+    table[key] = value

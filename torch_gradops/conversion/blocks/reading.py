@@ -17,7 +17,7 @@ from torch.nn import Module
 from torch_gradops.conversion.blocks.steps import without_wrapper
 
 _ABSENT = object()
-_PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.Size)
+_PLAIN = frozenset((bool, int, float, str, type(None), torch.dtype, torch.Size))
 _LIBRARIES = (torch, torch.nn, F, math)
 _PURE_FUNCTIONS = frozenset(
     """
@@ -123,7 +123,10 @@ class Reading:
             self.obstacle = str(reason)
 
     def is_current(self) -> bool:
-        return all([scope.get(name, _ABSENT) is value for scope, name, value in self._seen])
+        for scope, name, value in self._seen:
+            if (scope[name] if name in scope else _ABSENT) is not value:
+                return False
+        return True
 
     def require_a_probe(self) -> None:
         if self.obstacle or self.reads_leading_sizes:

@@ -8,11 +8,12 @@ import dis
 import functools
 import inspect
 import itertools
+import operator
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
 from types import CellType, CodeType, FunctionType
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -26,12 +27,14 @@ from torch_gradops.conversion.blocks.reading import Reading, Unrecognised, readi
 from torch_gradops.conversion.blocks.steps import (
     Step,
     StepAdapter,
-    is_learning,
+    autocast_dtypes,
+    form_of,
     memory_order,
     stock_forward,
 )
 
 _rotary = ops._rotary.default
+_SETTINGS = frozenset((bool, int, type(None)))
 _NO_ROTATION = "its function of cos and sin is no rotation that the kernel takes"
 
 # Of `q`, `k`, `cos` and `sin`.
@@ -46,6 +49,14 @@ class Rotation(NamedTuple):
     keep_order: tuple[bool, ...]
     # Of the four inputs, those that a program may change, so that we must save copies.
     unsaved: tuple[bool, ...]
+
+
+class Plan(NamedTuple):
+    """How the kernel stands in for one form of call."""
+
+    rotation: Rotation
+    copied: tuple[bool, ...]  # of the four inputs, if a gradient is recorded
+    casts: bool
 
 
 @functools.cache
@@ -137,9 +148,9 @@ def _rotation_of(code: Reading, turn: Turn, given: tuple[Tensor, ...]) -> Rotati
     raise Unrecognised(_NO_ROTATION)
 
 
-def _fused(
-    turn: Turn, arguments: tuple[object, ...], options: dict[str, object]
-) -> tuple[Tensor, ...] | str:
+def _plan(
+    code: Reading, turn: Turn, arguments: tuple[object, ...], options: dict[str, object]
+) -> Plan | str:
     given, rest = tuple([x for x in arguments[:4] if suits_kernels(x)]), arguments[4:]
     if (
         len(given) < 4
@@ -147,18 +158,13 @@ def _fused(
         or len({x.device for x in given}) > 1
     ):
         return "its queries, keys and angles are not ordinary tensors of the usual ranks"
-    if not all([each is None or type(each) in (int, bool) for each in (*rest, *options.values())]):
-        return "its function of cos and sin takes more tensors"
     q, k, cos, sin = given
-    function, device = _code_of(turn), q.device.type
     if 0 in (q.numel(), k.numel()):
         return "its input is empty"
-    if function is None or q.shape[-1] != k.shape[-1] or cos.shape != sin.shape:
+    if q.shape[-1] != k.shape[-1] or cos.shape != sin.shape:
         return _NO_ROTATION
-    code = reading_of(function)
     key = (
-        *(code, type(turn), rest, tuple(options.items()), device),
-        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
+        *(code, type(turn), rest, tuple(options.items()), q.device.type, autocast_dtypes()),
         *[(x.dtype, x.requires_grad, x.shape[-1], memory_order(x)) for x in given],
         *[n == 1 for x in given for n in x.shape],
     )
@@ -170,24 +176,35 @@ def _fused(
     sizes = cos.unsqueeze(found.heads_dim).shape[:3]
     if any([n not in (1, size) for x in (q, k) for n, size in zip(sizes, x.shape, strict=False)]):
         return "its angles don't broadcast against its queries and keys"
-    is_read = [is_learning(cos, sin)] * 2 + [is_learning(q, k)] * 2
-    q, k, cos, sin = [
-        x.clone() if is_unsaved and is_needed else x
-        for x, is_unsaved, is_needed in zip(given, found.unsaved, is_read, strict=True)
-    ]
-    q, k = [
-        x.to(torch.promote_types(x.dtype, dtype))
-        for x, dtype in zip((q, k), found.dtypes, strict=True)
-    ]
-    results = _turned(found.heads_dim, found.interleaved, q, k, cos, sin)
-    return tuple(
-        [
-            (result if keeps_order else result.contiguous()).to(dtype)
-            for result, dtype, keeps_order in zip(
-                results, found.dtypes, found.keep_order, strict=True
-            )
-        ]
-    )
+    is_read = [cos.requires_grad or sin.requires_grad] * 2 + [
+        q.requires_grad or k.requires_grad
+    ] * 2
+    copied = tuple(map(operator.and_, found.unsaved, is_read))
+    return Plan(found, copied, found.dtypes != (q.dtype, k.dtype))
+
+
+def _fused(
+    turn: Turn, arguments: tuple[object, ...], options: dict[str, object]
+) -> tuple[Tensor, ...] | str:
+    rest, function = arguments[4:], _code_of(turn)
+    if not _SETTINGS.issuperset(map(type, (*rest, *options.values()))):
+        return "its function of cos and sin takes more tensors"
+    if function is None:
+        return _NO_ROTATION
+    code, forms = reading_of(function), tuple(map(form_of, arguments[:4]))
+    key = code, type(turn), forms, rest, tuple(options.items()), autocast_dtypes()
+    plan = probing.planned(key, _plan, code, turn, arguments, options)
+    if isinstance(plan, str):
+        return plan
+    (heads_dim, interleaved, dtypes, keep_order, _), copied, casts = plan
+    given = cast("list[Tensor]", list(arguments[:4]))
+    if True in copied and torch.is_grad_enabled():
+        given = [x.clone() if copies else x for x, copies in zip(given, copied, strict=True)]
+    if casts:
+        given[:2] = [given[i].to(torch.promote_types(given[i].dtype, dtypes[i])) for i in (0, 1)]
+    q, k = _turned(heads_dim, interleaved, *given)
+    q, k = q if keep_order[0] else q.contiguous(), k if keep_order[1] else k.contiguous()
+    return (q.to(dtypes[0]), k.to(dtypes[1])) if casts else (q, k)
 
 
 class RotaryStep(Step):
@@ -198,7 +215,7 @@ class RotaryStep(Step):
         arguments: tuple[object, ...],
         options: dict[str, object],
     ) -> object:
-        inner = inspect.unwrap(stock)
+        inner = inspect.unwrap(stock) if "__wrapped__" in vars(stock) else stock
         name = _name_of_turn(inner)
         forward = (
             None

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from torch_gradops._ordinary import is_ordinary
 from torch_gradops._recording import is_recorded
-from torch_gradops.conversion.adapter import Outcome
+from torch_gradops.conversion.adapter import UNREACHED, Outcome
 from torch_gradops.conversion.interference import foreign_mode
 from torch_gradops.conversion.marks import Mark, passing_for, recalled
 
@@ -30,19 +31,24 @@ def stock_forward(kind: type[Module]) -> FunctionType | None:
     return forward if type(forward) is FunctionType else None
 
 
+def wrap_forward(kind: type[Module], wrap: Callable[[FunctionType], Callable[..., object]]) -> None:
+    """Once, on the class from which `kind` has its `forward`."""
+    with _lock:
+        owner = next(each for each in kind.__mro__ if "forward" in vars(each))
+        forward = vars(owner)["forward"]
+        if type(forward) is FunctionType and forward not in _stock:
+            wrapper = passing_for(forward, wrap(forward))
+            _stock[wrapper] = forward
+            owner.forward = wrapper  # type: ignore[attr-defined]
+
+
 class Step(Mark):
     """A pickle names the module's class too, so that loading wraps its `forward`."""
 
     def __init__(self, kind: type[Module]) -> None:
         super().__init__()
         self.kind = kind
-        with _lock:
-            owner = next(each for each in kind.__mro__ if "forward" in vars(each))
-            forward = vars(owner)["forward"]
-            if type(forward) is FunctionType and forward not in _stock:
-                wrapper = passing_for(forward, _wrapper(forward))
-                _stock[wrapper] = forward
-                owner.forward = wrapper  # type: ignore[attr-defined]
+        wrap_forward(kind, _wrapper)
 
     def __reduce__(self) -> tuple[type["Step"], tuple[type[Module]]]:  # type: ignore[override]
         return type(self), (self.kind,)
@@ -89,8 +95,19 @@ def _wrapper(stock: FunctionType) -> Callable[..., object]:
     return forward
 
 
-def is_learning(*tensors: Tensor) -> bool:
-    return torch.is_grad_enabled() and any([each.requires_grad for each in tensors])
+def form_of(x: object) -> object:
+    """All of an ordinary tensor but its values, as a key. Of anything else, whether it is None."""
+    if is_ordinary(x):
+        return x.dtype, x.device, x.requires_grad, x.shape, x.stride()
+    return x is None
+
+
+def autocast_dtypes() -> tuple[torch.dtype | bool, ...]:
+    if not torch._C._is_any_autocast_enabled():
+        return ()
+    return tuple(
+        [torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")]
+    )
 
 
 def memory_order(x: Tensor) -> tuple[int, ...]:
@@ -122,4 +139,4 @@ class StepAdapter:
             return Outcome("stock", "it is not converted")
         if step.outcome is None and "forward" in vars(module):
             return Outcome("stock", "a forward has been set on the module itself")
-        return step.outcome or Outcome("fused", "but no eager call has reached it yet")
+        return step.outcome or UNREACHED

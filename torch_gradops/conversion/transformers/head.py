@@ -1,7 +1,8 @@
 """The adapter for a model that has an output layer and takes `labels`.
 
 The model's own `forward` runs. Hooks on the model tell when a call has labels, and a hook on its
-output layer then defers the logits.
+output layer then defers the logits. A wrapper on its class does the same for a program that calls
+`forward` directly, as many releases of PEFT do.
 """
 
 import functools
@@ -9,6 +10,7 @@ import inspect
 import threading
 import weakref
 from collections.abc import Callable, Mapping
+from types import FunctionType
 from typing import NamedTuple
 
 import torch
@@ -16,7 +18,8 @@ from torch import Tensor
 from torch.nn import Module
 from transformers import PreTrainedModel
 
-from torch_gradops.conversion.adapter import FUSED, Outcome
+from torch_gradops.conversion.adapter import UNREACHED, Outcome
+from torch_gradops.conversion.blocks.steps import stock_forward, wrap_forward
 from torch_gradops.conversion.marks import Mark, note
 from torch_gradops.conversion.transformers.history import History
 from torch_gradops.conversion.transformers.output_layer import (
@@ -31,6 +34,14 @@ MARK = "_gradops_head"
 class ConvertedHead(Mark):
     # Of the last call that was not compiled.
     history: History | None = None
+
+    def __init__(self, kind: type[Module]) -> None:
+        super().__init__()
+        self.kind = kind
+        wrap_forward(kind, _wrapper)
+
+    def __reduce__(self) -> tuple[type["ConvertedHead"], tuple[type[Module]]]:  # type: ignore[override]
+        return type(self), (self.kind,)
 
 
 class _Call(NamedTuple):
@@ -93,6 +104,32 @@ def _after_model(model: Module, args: tuple[object, ...], result: object) -> Non
         _calls.running.pop(model, None)
 
 
+def _run(
+    model: Module, stock: FunctionType, args: tuple[object, ...], kwargs: dict[str, object]
+) -> object:
+    # A subclass that has its own `forward` need not pass its labels on to this one.
+    if model in _calls.running or stock_forward(type(model)) is not stock:
+        return stock(model, *args, **kwargs)
+    _before_model(model, args, kwargs)
+    try:
+        return stock(model, *args, **kwargs)
+    finally:
+        _calls.running.pop(model, None)
+
+
+def _wrapper(stock: FunctionType) -> Callable[..., object]:
+    mark, run, before, is_compiling = MARK, _run, _before_model, torch.compiler.is_compiling
+
+    def forward(self: Module, /, *args: object, **kwargs: object) -> object:
+        if mark in self.__dict__:
+            if not is_compiling():
+                return run(self, stock, args, kwargs)
+            before(self, args, kwargs)
+        return stock(self, *args, **kwargs)
+
+    return forward
+
+
 def _before_layer(layer: Module, args: tuple[object, ...]) -> tuple[HiddenStates] | None:
     if torch.compiler.is_compiling() or len(args) != 1 or not isinstance(args[0], Tensor):
         return None
@@ -125,7 +162,7 @@ class LanguageModelHeads:
 
     def put_in(self, module: Module) -> str | None:
         if MARK not in vars(module):
-            vars(module)[MARK] = ConvertedHead()
+            vars(module)[MARK] = ConvertedHead(type(module))
             module.register_forward_pre_hook(_before_model, with_kwargs=True)
             module.register_forward_hook(_after_model, always_call=True)
         return None
@@ -147,4 +184,4 @@ class LanguageModelHeads:
             return mark.history.outcome()
         layer = _output_layer(module)
         obstacle = "it has no output layer" if layer is None else obstacle_in(layer, _before_layer)
-        return Outcome("stock", obstacle) if obstacle else FUSED
+        return Outcome("stock", obstacle) if obstacle else UNREACHED
