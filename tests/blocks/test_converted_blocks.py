@@ -174,6 +174,41 @@ def test_a_norm_follows_its_attributes_and_its_class(device, monkeypatch):
     assert statuses(ours) == ["stock"]
 
 
+class Doubling(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **kwargs or {})
+        return result * 2 if func is F.layer_norm else result
+
+
+def with_doubling_bias(norm):
+    norm.bias = nn.Parameter(norm.bias.detach())
+    norm.bias.__class__ = Doubling
+
+
+LATER_CHANGES = {
+    "eps": (lambda norm: setattr(norm, "eps", 0.25), "fused"),
+    "no bias": (lambda norm: setattr(norm, "bias", None), "fused"),
+    "no weight": (lambda norm: setattr(norm, "weight", None), "fused"),
+    "new data": (lambda norm: setattr(norm.weight, "data", norm.weight.data * 2), "fused"),
+    "frozen": (lambda norm: norm.requires_grad_(False), "fused"),
+    "subclass": (with_doubling_bias, "stock"),
+    "child": (lambda norm: norm.add_module("extra", nn.Identity()), "stock"),
+}
+
+
+@pytest.mark.parametrize("name", LATER_CHANGES)
+def test_a_change_between_two_calls_with_the_same_input(name, device):
+    pair, (change, status) = twins(nn.LayerNorm(WIDTH), device), LATER_CHANGES[name]
+    x = torch.randn(3, WIDTH, device=device)
+    assert_same(*pair, x)
+    for norm in pair:
+        change(norm)
+    assert_same(*pair, x)
+    assert statuses(pair[0]) == [status]
+
+
 class Mlp(nn.Module):
     def __init__(self, act):
         super().__init__()

@@ -1,5 +1,6 @@
 """Tiny Hugging Face models, each beside an unconverted twin."""
 
+import contextlib
 import copy
 
 import torch
@@ -46,6 +47,37 @@ def head_row(model):
     modules = dict(model.named_modules())
     rows = torch_gradops.report(model)
     return next(row for row in rows if isinstance(modules[row.name], transformers.PreTrainedModel))
+
+
+def assert_blocks_are_fused(model):
+    """In their last calls. It takes a model with norms, gated MLPs and rotations."""
+    report = torch_gradops.report(model)
+    for part in ("Norm", "MLP", "Attention"):
+        assert {row[2:] for row in report if part in row.kind} == {("fused", "")}, report
+
+
+@contextlib.contextmanager
+def training_on_kernels(model):
+    """The report tells of forward passes. The profiler shows that gradients take the kernels."""
+    with torch.autograd.profiler.profile() as profile:
+        yield
+    assert_blocks_are_fused(model)
+    names = {event.name() for event in profile.kineto_results.events()}
+    for step in ("Norm", "GatedActivation", "RotaryEmbedding"):
+        assert f"Gradops{step}Backward" in names, step
+
+
+def assert_same_updates(ours, stock, start, tolerance=1e-3):
+    """Of the changes since `start`, a `state_dict`, which the weights themselves would hide."""
+    actual, expected = (
+        {name: each - start[name] for name, each in model.state_dict().items()}
+        for model in (ours, stock)
+    )
+    largest = max(each.abs().max().item() for each in expected.values())
+    assert largest > 0
+    for name, change in expected.items():
+        rounding = torch.finfo(stock.dtype).eps * start[name].abs().max().item()
+        assert_near(actual[name], change, tolerance, name, max(largest / 10, rounding / tolerance))
 
 
 def assert_near(actual, expected, tolerance=1e-4, label="", floor=0.0):

@@ -199,6 +199,26 @@ def test_an_error_leaves_no_call_open():
     assert type(ours.lm_head(torch.randn(3, 32))) is torch.Tensor
 
 
+@pytest.mark.parametrize("duplicate", [lambda m: m, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_direct_call_of_forward(duplicate):
+    """It skips the model's hooks. PEFT 0.17 calls its base model so."""
+    (ours, stock), data = twins(llama()), batch()
+    ours = duplicate(ours)
+    assert head_row(ours).reason == "but no eager call has reached it yet"
+    outputs = [model.forward(**data) for model in (ours, stock)]
+    for output in outputs:
+        output.loss.backward()
+    assert head_row(ours)[2:] == ("fused", "")
+    assert [type(output.logits) is torch.Tensor for output in outputs] == [False, True]
+    assert_near(outputs[0].logits, outputs[1].logits)
+    assert_same_gradients(ours, stock)
+    with pytest.raises(IndexError):
+        ours.forward(data["input_ids"], labels=data["labels"] + 1000)
+    assert type(ours.lm_head(torch.randn(3, 32))) is torch.Tensor
+    ours.forward(data["input_ids"])
+    assert head_row(ours)[2:] == ("stock", "it was called without labels")
+
+
 def test_threads():
     (ours, stock), batches = twins(llama()), [batch() for _ in range(8)]
     with ThreadPoolExecutor(2) as pool:

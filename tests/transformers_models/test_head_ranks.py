@@ -1,4 +1,4 @@
-"""A converted head under DDP and FSDP2."""
+"""A converted model under DDP and FSDP2."""
 
 import sys
 
@@ -13,6 +13,7 @@ import torch_gradops
 pytest.importorskip("transformers")
 
 from language_models import (  # noqa: E402
+    assert_blocks_are_fused,
     assert_near,
     assert_same_gradients,
     batch,
@@ -39,6 +40,7 @@ def train(mesh, pair, tolerance=1e-4):
             optimizer.step()
             outputs.append(output)
         assert head_row(pair[0]).status == ("partly fused" if has_second_loss else "fused")
+        assert_blocks_are_fused(pair[0])
         assert_same_gradients(*pair, tolerance)
         assert_near(outputs[0].logits, outputs[1].logits, tolerance)
 
@@ -69,6 +71,27 @@ def fsdp(mesh):
 def fsdp_of_the_head_by_itself(mesh):
     train(mesh, sharded(mesh, lambda model: [model.lm_head], reshard_after_forward=True))
     train(mesh, sharded(mesh, lambda model: [[model.model.norm, model.lm_head]]))
+
+
+@check
+def fsdp_of_each_block_after_converting(mesh):
+    pair = twins(llama().to(mesh.device_type))
+    for model in pair:
+        layer = model.model.layers[0]
+        for part in (*layer.children(), layer, model):
+            fully_shard(part, mesh=mesh)
+    train(mesh, pair)
+
+
+@check
+def checkpointing(mesh):
+    for reentrant in (False, True):
+        replicated = twins(llama(use_cache=False).to(mesh.device_type))
+        shards = sharded(mesh, lambda model: [])
+        for model in (*replicated, *shards):
+            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        train(mesh, [DistributedDataParallel(model) for model in replicated])
+        train(mesh, shards)
 
 
 @check

@@ -1,4 +1,7 @@
-"""A converted head in `Trainer` and under PEFT."""
+"""A converted model in `Trainer` and under PEFT."""
+
+import contextlib
+import copy
 
 import pytest
 import torch
@@ -9,21 +12,29 @@ transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
 
 from language_models import (  # noqa: E402
+    assert_blocks_are_fused,
     assert_near,
     assert_same_gradients,
+    assert_same_updates,
     batch,
     head_row,
     llama,
+    training_on_kernels,
     twins,
 )
 
+TOGETHER = {"bf16": True, "gradient_accumulation_steps": 2, "gradient_checkpointing": True}
+REENTRANT = {"gradient_checkpointing_kwargs": {"use_reentrant": True}}
 TRAININGS = {
     "plain": ({}, "fused"),
     "bf16": ({"bf16": True}, "fused"),
     "accumulation": ({"gradient_accumulation_steps": 2}, "fused"),
     "checkpointing": ({"gradient_checkpointing": True}, "fused"),
+    "reentrant checkpointing": ({"gradient_checkpointing": True} | REENTRANT, "fused"),
+    "together": (TOGETHER, "fused"),
     # Trainer keeps the labels from the model, and takes the loss itself.
     "smoothing": ({"label_smoothing_factor": 0.1}, "stock"),
+    "together with smoothing": (TOGETHER | {"label_smoothing_factor": 0.1}, "stock"),
 }
 
 
@@ -33,6 +44,7 @@ def test_trainer(tmp_path, training):
     data = batch(rows=8)
     rows = [{name: column[i] for name, column in data.items()} for i in range(8)]
     pair, results = twins(llama()), []
+    start = copy.deepcopy(pair[1].state_dict())
     for model in pair:
         arguments = transformers.TrainingArguments(
             tmp_path,
@@ -54,15 +66,18 @@ def test_trainer(tmp_path, training):
             train_dataset=rows,
             compute_metrics=lambda found: {"spread": found.predictions.std()},
         )
-        trainer.train()
+        with training_on_kernels(model) if model is pair[0] else contextlib.nullcontext():
+            trainer.train()
         if model is pair[0]:
             assert head_row(model).status == status
         losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
         metrics = trainer.evaluate(rows)
         results.append(torch.tensor([*losses, metrics["eval_loss"], 10 * metrics["eval_spread"]]))
-    tolerance = 2e-2 if training == "bf16" else 1e-4
+    assert_blocks_are_fused(pair[0])
+    assert head_row(pair[0]).status == ("partly fused" if status == "fused" else status)
+    tolerance = 2e-2 if "bf16" in options else 1e-4
     assert_near(*results, tolerance / 10)
-    assert_near(*(model.lm_head.weight for model in pair), tolerance)
+    assert_same_updates(*pair, start, 3 * tolerance)
 
 
 ADAPTERS = {
@@ -95,6 +110,8 @@ def test_lora(adapter, converts_first):
     for loss in losses:
         loss.backward()
     assert head_row(pair[0]).status == status
+    assert (head_row(pair[0]).reason == "") == (status == "fused")
+    assert_blocks_are_fused(pair[0])
     assert_near(*losses)
     assert_same_gradients(*pair)
     merged = pair[0].merge_and_unload()
@@ -109,5 +126,6 @@ def test_prompt_tuning():
         config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
         pair.append(peft.get_peft_model(model, config))
         pair[-1](**data).loss.backward()
-    assert head_row(pair[0]).status == "fused"
+    assert head_row(pair[0])[2:] == ("fused", "")
+    assert_blocks_are_fused(pair[0])
     assert_same_gradients(*pair)
