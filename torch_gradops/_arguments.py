@@ -1,22 +1,27 @@
 """The front door of the public interface.
 
-It names an argument of the wrong kind, refuses a tensor whose gradient would be dropped, and
-records a call that `torch.fx` is tracing as one node.
+It refuses a tensor whose gradient would be dropped, and records a call that `torch.fx` is tracing
+as one node. The operators' schemas check the kinds of the arguments, so this only words their
+failures as a `TypeError`.
 """
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from types import NoneType
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from torch_gradops._kinds import is_followed, kind_of
+from torch_gradops._kinds import alternatives, is_followed, require_kind
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Class = TypeVar("Class", bound=type[torch.autograd.Function])
+Named = Iterable[tuple[str, object]]
+
+_CONSTANTS = frozenset((NoneType, bool, int, float, str, torch.dtype))
 
 
 def _refuse_if_followed(op: str, name: str, value: Any) -> None:
@@ -29,94 +34,60 @@ def _refuse_if_followed(op: str, name: str, value: Any) -> None:
         )
 
 
-def _find_proxy(value: Any) -> Proxy | None:
-    if isinstance(value, (list, tuple)):
-        for item in value:
+def _parameters(function: Callable[..., Any]) -> dict[str, bool]:
+    """For each parameter in order, whether a tensor that is given for it gets a gradient."""
+    parameters = inspect.signature(function).parameters.values()
+    return {p.name: Tensor in alternatives(p.annotation) for p in parameters}
+
+
+def _screen(op: str, takes_gradient: dict[str, bool], given: Named) -> Proxy | None:
+    """Refuses a gradient that would be lost. Returns any argument that `torch.fx` is tracing."""
+    for name, value in given:
+        if type(value) in _CONSTANTS or (isinstance(value, Tensor) and takes_gradient.get(name)):
+            continue
+        for item in value if isinstance(value, (list, tuple)) else (value,):
             if isinstance(item, Proxy):
                 return item
-    return value if isinstance(value, Proxy) else None
+        _refuse_if_followed(op, name, value)
+    return None
 
 
-class _Parameters:
-    """The slow checks of one function. `given` holds its annotated arguments by name."""
-
-    def __init__(self, op: str, function: Callable[..., Any]) -> None:
-        self.op = op
-        self.signature = inspect.signature(function)
-        self.kinds = {
-            name: kind_of(parameter.annotation)
-            for name, parameter in self.signature.parameters.items()
-            if parameter.annotation is not parameter.empty
-        }
-
-    def screen(self, given: dict[str, Any]) -> Proxy | None:
-        """Returns an argument that `torch.fx` is tracing, if there is one."""
-        for name, value in given.items():
-            if (proxy := _find_proxy(value)) is not None:
-                return proxy
-            if not (self.kinds[name].takes_gradient and isinstance(value, Tensor)):
-                _refuse_if_followed(self.op, name, value)
-        return None
-
-    def record(self, proxy: Proxy, target: Callable[..., Any], given: dict[str, Any]) -> Any:
-        call = self.signature.bind_partial(**given)
-        if len(self.kinds) < len(self.signature.parameters):  # `target` is bound to the first
-            return proxy.tracer.create_proxy("call_function", target, (), given)
-        return proxy.tracer.create_proxy("call_function", target, call.args, call.kwargs)
-
-    def explain(self, given: dict[str, Any]) -> None:
-        """After a failure, raises if an argument's kind accounts for it."""
-        for name, value in given.items():
-            if not self.kinds[name].accepts(value):
-                short = isinstance(value, (list, tuple)) and len(value) < 9
-                came = f"{type(value).__name__} {value!r:.60}" if short else type(value).__name__
-                words = self.kinds[name].words
-                raise TypeError(f"{self.op}: {name} must be {words}, but is {came}") from None
-
-
-# Written out for each function, as `dataclasses` does: a loop over `*args` would cost several times
-# as much, and Dynamo keeps its cache, and its limit on recompiling, for each code object.
-_WRAPPER = """
-def wrap(_function, _parameters, Tensor, torch):
-    def {name}({parameters}):
-        if not ({usual}):
-            _proxy = _parameters().screen({given})
-            if _proxy is not None:
-                return _parameters().record(_proxy, {target}, {given})
-        try:
-            return _function({forwarded})
-        except Exception:
-            _parameters().explain({given})
-            raise
-    return {name}
-"""
+def _explain(op: str, function: Callable[..., Any], given: Named) -> None:
+    """After a call has failed, raises a `TypeError` if the kind of an argument accounts for it."""
+    for name, value in given:
+        if name in function.__annotations__:
+            require_kind(op, name, function.__annotations__[name], value)
 
 
 def checked(function: Function) -> Function:
     """Decorates a public function or method, going by its annotations."""
-    name, checks = function.__name__, _Parameters(function.__qualname__, function)
-    parameters = checks.signature.parameters.values()
-    bare = [p.replace(annotation=p.empty, default=p.empty) for p in parameters]
-    owner = "" if bare[0].name in checks.kinds else f"{bare[0].name}."
-    source = _WRAPPER.format(
-        name=name,
-        target=owner + name,
-        parameters=str(inspect.Signature(bare))[1:-1],
-        usual=" and ".join(f"({kind.usual.format(n)})" for n, kind in checks.kinds.items()),
-        given="{" + ", ".join(f"{n!r}: {n}" for n in checks.kinds) + "}",
-        forwarded=", ".join(f"{p}={p}" if p.kind is p.KEYWORD_ONLY else p.name for p in bare),
-    )
-    scope: dict[str, Any] = {}
-    exec(compile(source, f"<{checks.op}>", "exec"), function.__globals__, scope)
-    # Dynamo can call a method of an object made in its graph only if it closes over no instance.
-    wrapper = scope["wrap"](function, lambda: checks, Tensor, torch)
-    wrapper.__defaults__, wrapper.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
-    return cast(Function, functools.update_wrapper(wrapper, function))
+    op, parameters = function.__qualname__, _parameters(function)
+
+    def call(*arguments: Any, **options: Any) -> Any:
+        proxy = _screen(op, parameters, zip(parameters, arguments))  # noqa: B905
+        if proxy is None and options:
+            proxy = _screen(op, parameters, options.items())
+        if proxy is not None:
+            target = call
+            if op != function.__name__:  # a method, which is recorded bound to its first argument
+                options = inspect.signature(function).bind(*arguments, **options).arguments
+                owner = options.pop(next(iter(parameters)))
+                target, arguments = getattr(owner, function.__name__), ()
+            return proxy.tracer.create_proxy("call_function", target, arguments, options)
+        try:
+            return function(*arguments, **options)
+        except Exception:
+            _explain(op, function, [*zip(parameters, arguments, strict=False), *options.items()])
+            raise
+
+    # Dynamo keeps its cache, and its limit on recompiling, for each code object.
+    call.__code__ = call.__code__.replace(co_name=function.__name__)
+    return cast(Function, functools.update_wrapper(call, function))
 
 
 def checked_apply(owner: Class) -> Class:
     """Decorates an autograd Function, going by the annotations of its `forward`."""
-    checks = _Parameters(f"{owner.__name__}.apply", owner.forward)
+    op, parameters = f"{owner.__name__}.apply", _parameters(owner.forward)
 
     def apply(cls: Any, *arguments: Any, **options: Any) -> Any:
         # Dynamo meets this frame only after giving up on the call, and fails on its `super()`.
@@ -126,14 +97,13 @@ def checked_apply(owner: Class) -> Class:
         # A subclass may take other arguments, or give them gradients.
         if cls.forward is not owner.forward or cls.backward is not owner.backward:
             return run(*arguments, **options)
-        given = dict(zip(checks.kinds, arguments, strict=False))
-        given |= {name: value for name, value in options.items() if name in checks.kinds}
-        if (proxy := checks.screen(given)) is not None:
+        given = [*zip(parameters, arguments, strict=False), *options.items()]
+        if (proxy := _screen(op, parameters, given)) is not None:
             return proxy.tracer.create_proxy("call_function", cls.apply, arguments, options)
         try:
             return run(*arguments, **options)
         except Exception:
-            checks.explain(given)
+            _explain(op, owner.forward, given)
             raise
 
     owner.apply = classmethod(apply)  # type: ignore[assignment, method-assign]
@@ -151,7 +121,10 @@ def scripts_as(twin: Callable[..., Any]) -> Callable[[Function], Function]:
 
 
 def guard_floats(packet: Any) -> None:
-    """An operator's binding calls `float()` on a tensor, which drops its gradient in silence."""
+    """Has a public operator refuse a tensor that autograd follows, where it takes a float.
+
+    Its binding calls `float()` on the tensor, so no kernel can see that a gradient is dropped.
+    """
     op, schema = packet.__name__, packet.default._schema
     floats = [
         (at, argument.name)

@@ -1,9 +1,9 @@
-"""What each annotation of the public interface accepts, and which tensors autograd follows."""
+"""The kinds of argument that the public interface takes, and which tensors autograd follows."""
 
 import operator
 from collections.abc import Callable, Sequence
 from types import NoneType, UnionType
-from typing import Annotated, Any, NamedTuple, Protocol, Union, get_args, get_origin
+from typing import Annotated, Any, Protocol, Union, get_args, get_origin
 
 import torch
 from torch import Tensor
@@ -31,88 +31,76 @@ Data = Tensor | Array | Sequence[Any]
 IndexData = Annotated[Data, "indices"]
 
 
-class Kind(NamedTuple):
-    words: str
-    usual: (
-        str  # the source of a quick test of `{0}`, which must fail for a tensor that is no operand
-    )
-    accepts: Callable[[Any], bool]  # as lenient as the code behind it; asked only after a failure
-    takes_gradient: bool = False
+def is_array(value: object) -> bool:
+    return hasattr(value, "__array_interface__")
 
 
-def _survives(convert: Callable[[Any], object]) -> Callable[[Any], bool]:
-    def accepts(value: Any) -> bool:
-        try:
-            convert(value.detach() if isinstance(value, Tensor) else value)
-        except (TypeError, ValueError, RuntimeError):
-            return False
-        return True
-
-    return accepts
+def is_scipy_matrix(value: object) -> bool:
+    return hasattr(value, "tocoo")
 
 
-def _is_int(value: Any) -> bool:
-    return isinstance(value, torch.SymInt) or _survives(operator.index)(value)
+def _converts(convert: Callable[[Any], object], value: object) -> bool:
+    try:
+        convert(value.detach() if isinstance(value, Tensor) else value)
+    except (TypeError, ValueError, RuntimeError):
+        return False
+    return True
 
 
-def _is_float(value: Any) -> bool:
-    return isinstance(value, torch.SymFloat) or (
-        not isinstance(value, (str, bytes)) and _survives(float)(value)
-    )
+def _is_int(value: object) -> bool:
+    return isinstance(value, torch.SymInt) or _converts(operator.index, value)
+
+
+def _is_number(value: object) -> bool:
+    is_symbol = isinstance(value, (torch.SymInt, torch.SymFloat))
+    return is_symbol or (not isinstance(value, (str, bytes)) and _converts(float, value))
 
 
 def _is_ints(value: Any) -> bool:
     is_listed = isinstance(value, (Sequence, Tensor)) or is_array(value)
-    return is_listed and _survives(len)(value) and all(map(_is_int, value))
+    return is_listed and _converts(len, value) and all(map(_is_int, value))
 
 
-def _is_data(value: Any) -> bool:
-    return isinstance(value, Sequence) and _survives(torch.as_tensor)(value)
+def _is_data(value: object) -> bool:
+    return isinstance(value, Sequence) and _converts(torch.as_tensor, value)
 
 
-def is_array(value: Any) -> bool:
-    return hasattr(value, "__array_interface__")
-
-
-def is_scipy_matrix(value: Any) -> bool:
-    return hasattr(value, "tocoo")
-
-
-_KINDS: dict[Any, Kind] = {
-    Tensor: Kind("a tensor", "isinstance({0}, Tensor)", lambda v: isinstance(v, Tensor), True),
-    NoneType: Kind("None", "{0} is None", lambda v: v is None),
-    int: Kind("an int", "type({0}) is int", _is_int),
-    float: Kind("a float", "type({0}) is float or type({0}) is int", _is_float),
-    bool: Kind("a bool", "type({0}) is bool", lambda v: _is_int(v) or _is_float(v)),
-    Sequence[int]: Kind("a sequence of ints", "isinstance({0}, (tuple, list))", _is_ints),
-    tuple[int, int]: Kind("a pair of ints", "type({0}) is tuple", _is_ints),
-    Sequence[Any]: Kind("a list of numbers", "False", _is_data),
-    Array: Kind("a NumPy array", "False", is_array),
-    SciPyMatrix: Kind("a SciPy sparse matrix", "False", is_scipy_matrix),
+# What a message calls an annotation, and a test that is as lenient as an operator's schema.
+Kind = tuple[str, Callable[[object], bool]]
+_KINDS: dict[object, Kind] = {
+    Tensor: ("a tensor", torch.is_tensor),
+    NoneType: ("None", lambda value: value is None),
+    int: ("an int", _is_int),
+    float: ("a float", _is_number),
+    bool: ("a bool", _is_number),
+    Sequence[int]: ("a sequence of ints", _is_ints),
+    tuple[int, int]: ("a pair of ints", _is_ints),
+    Sequence[Any]: ("a list of numbers", _is_data),
+    Array: ("a NumPy array", is_array),
+    SciPyMatrix: ("a SciPy sparse matrix", is_scipy_matrix),
 }
 
 
-def kind_of(annotation: Any) -> Kind:
+def alternatives(annotation: Any) -> tuple[Any, ...]:
+    is_union = get_origin(annotation) in (Union, UnionType)
+    return get_args(annotation) if is_union else (annotation,)
+
+
+def _kind(annotation: Any) -> Kind:
     if annotation in _KINDS:
         return _KINDS[annotation]
-    if annotation == IndexData:
-        usual = "isinstance({0}, Tensor) and not {0}.is_floating_point()"
-        return kind_of(Data)._replace(usual=usual, takes_gradient=False)
-    if get_origin(annotation) in (Union, UnionType):
-        kinds = [kind_of(member) for member in get_args(annotation)]
-        # None is the commonest value, and the quickest to test for.
-        quickest_first = sorted(kinds, key=lambda kind: kind is not _KINDS[NoneType])
-        return Kind(
-            f"{', '.join(kind.words for kind in kinds[:-1])} or {kinds[-1].words}",
-            " or ".join(kind.usual for kind in quickest_first),
-            lambda value: any(kind.accepts(value) for kind in kinds),
-            any(kind.takes_gradient for kind in kinds),
-        )
-    name = (
-        f"torch.{annotation.__name__}" if annotation.__module__ == "torch" else annotation.__name__
-    )
-    usual = f"isinstance({{0}}, {name})"
-    return Kind(f"a {name}", usual, lambda value: isinstance(value, annotation))
+    prefix = "torch." if annotation.__module__ == "torch" else ""
+    return f"a {prefix}{annotation.__name__}", lambda value: isinstance(value, annotation)
+
+
+def require_kind(op: str, name: str, annotation: object, value: object) -> None:
+    kinds = [_kind(each) for each in alternatives(Data if annotation == IndexData else annotation)]
+    if not any(accepts(value) for _, accepts in kinds):
+        *others, last = (words for words, _ in kinds)
+        wanted = f"{', '.join(others)} or {last}" if others else last
+        short = isinstance(value, (list, tuple)) and len(value) < 9
+        came = f"{type(value).__name__} {value!r:.60}" if short else type(value).__name__
+        raise TypeError(f"{op}: {name} must be {wanted}, but is {came}") from None
 
 
 class _Followed(Exception):
@@ -142,7 +130,7 @@ def is_followed(value: Any) -> bool:
     """Whether autograd expects a derivative through `value`, or through an item of that list."""
     if isinstance(value, (list, tuple)):
         return any(is_followed(item) for item in value)
-    if not isinstance(value, Tensor):
+    if not isinstance(value, Tensor) or not (value.is_floating_point() or value.is_complex()):
         return False
     if value.requires_grad and torch.is_grad_enabled():
         return True
