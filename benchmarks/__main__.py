@@ -24,6 +24,7 @@ from benchmarks.harness.runner import Harness
 from benchmarks.harness.timing import synchronize
 from benchmarks.harness.verdict import Row, judge_means
 from benchmarks.harness.warm import warm_compile_cache
+from benchmarks.inputs.files import GraphFileError
 from benchmarks.reporting.report import ResultsFile, current_commit, describe_run, format_row
 from benchmarks.suites.catalog import DTYPE_NAMES, list_cases
 from benchmarks.suites.recorded import SAMPLING, SUITES, device_kind, suite_of
@@ -181,6 +182,8 @@ def main() -> int:
         cases = list_cases(settings, args.filter, args.exclude, args.dtypes)
     except re.error as error:
         parser.error(f"bad regular expression {error.pattern!r}: {error}")
+    except GraphFileError as error:
+        parser.error(f"--graphs: {error}")
     if args.record:
         cases = [case for case in cases if suite_of(case.name, settings.suite) in args.record]
     if not cases:

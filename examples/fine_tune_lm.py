@@ -38,8 +38,11 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=64, help="for each sequence")
     options = parser.parse_args()
 
+    try:
+        words = " ".join(options.text.read_text(encoding="utf-8-sig").split())
+    except (OSError, UnicodeError) as error:
+        parser.error(f"cannot read {options.text} as UTF-8 text: {error}")
     tokenizer = AutoTokenizer.from_pretrained(options.model)
-    words = " ".join(options.text.read_text(encoding="utf-8").split())
     tokens = torch.tensor(tokenizer(words, verbose=False).input_ids, dtype=torch.int64)
     if len(tokens) == 0:
         parser.error(f"{options.text} has no text")

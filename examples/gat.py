@@ -4,6 +4,7 @@
 
 The file holds the adjacency as CSR (`indptr`, `indices`), the features as CSR (`x_indptr`,
 `x_indices`, `x_data`, `x_shape`), the labels `y`, and `train_mask`, `val_mask` and `test_mask`.
+examples/graph_file.py says which other forms these may take.
 Without a file, the script generates a citation-like graph.
 """
 
@@ -13,9 +14,9 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import torch
 import torch.nn.functional as F
+from graph_file import SPLITS, Arrays, load_arrays
 from torch import Tensor, nn
 
 from torch_gradops import Pattern, gat_attention, spmm
@@ -26,13 +27,6 @@ DROPOUT = 0.6
 LEARNING_RATE = 0.005
 WEIGHT_DECAY = 5e-4
 PATIENCE = 100
-
-Arrays = dict[str, Tensor]
-SPLITS = ("train", "val", "test")
-FILE_KEYS = (
-    *("indptr", "indices", "x_indptr", "x_indices", "x_data", "x_shape", "y"),
-    *(f"{split}_mask" for split in SPLITS),
-)
 
 
 @dataclass
@@ -51,15 +45,7 @@ def offsets_of(sorted_rows: Tensor, num_rows: int) -> Tensor:
 
 
 def rows_of(offsets: Tensor) -> Tensor:
-    return torch.repeat_interleave(offsets.long().diff())
-
-
-def load_arrays(path: Path) -> Arrays:
-    with np.load(path, allow_pickle=False) as file:
-        missing = [key for key in FILE_KEYS if key not in file]
-        if missing:
-            raise ValueError(f"it lacks the arrays {', '.join(missing)}")
-        return {key: torch.from_numpy(file[key]) for key in FILE_KEYS}
+    return torch.repeat_interleave(offsets.diff())
 
 
 def generate_arrays(
@@ -100,13 +86,13 @@ def build_graph(arrays: Arrays, device: torch.device) -> Graph:
     self_loops = torch.arange(nodes, device=device) * (nodes + 1)
     edges = torch.cat([rows_of(arrays["indptr"]) * nodes + arrays["indices"], self_loops]).unique()
     feature_node = rows_of(arrays["x_indptr"])
-    value = arrays["x_data"].float()
+    value = arrays["x_data"]
     row_sum = value.new_zeros(nodes).index_add_(0, feature_node, value.abs())
     return Graph(
         edges=Pattern.from_coo(edges // nodes, edges % nodes, (nodes, nodes)),
         features=Pattern.from_coo(feature_node, arrays["x_indices"], arrays["x_shape"].tolist()),
         feature_values=value / row_sum.clamp_min(1e-12)[feature_node],
-        labels=arrays["y"].long(),
+        labels=arrays["y"],
         splits={split: arrays[f"{split}_mask"].nonzero().flatten() for split in SPLITS},
     )
 
@@ -216,8 +202,8 @@ def main() -> None:
 
     try:
         arrays = load_arrays(args.graph) if args.graph else generate_arrays()
-    except (OSError, ValueError) as error:
-        parser.error(f"cannot use {args.graph}: {error}")
+    except ValueError as error:
+        parser.error(str(error))
     device = torch.device(args.device)
     graph = build_graph(arrays, device)
     nodes, features = graph.features.shape

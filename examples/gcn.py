@@ -12,7 +12,8 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from gat import Arrays, generate_arrays, load_arrays, rows_of
+from gat import generate_arrays, rows_of
+from graph_file import Arrays, load_arrays
 from torch import nn
 from torch_geometric.data import Data
 from torch_geometric.nn import GCN
@@ -22,13 +23,13 @@ import torch_gradops
 
 def as_data(arrays: Arrays) -> Data:
     x = torch.zeros(arrays["x_shape"].tolist())
-    x[rows_of(arrays["x_indptr"]), arrays["x_indices"].long()] = arrays["x_data"].float()
+    x[rows_of(arrays["x_indptr"]), arrays["x_indices"]] = arrays["x_data"]
     return Data(
         F.normalize(x, p=1),
-        torch.stack([arrays["indices"].long(), rows_of(arrays["indptr"])]),
-        y=arrays["y"].long(),
-        train_mask=arrays["train_mask"].bool(),
-        test_mask=arrays["test_mask"].bool(),
+        torch.stack([arrays["indices"], rows_of(arrays["indptr"])]),
+        y=arrays["y"],
+        train_mask=arrays["train_mask"],
+        test_mask=arrays["test_mask"],
     )
 
 
@@ -64,8 +65,8 @@ def main() -> None:
         parser.error("--epochs must be at least 1")
     try:
         arrays = load_arrays(args.graph) if args.graph else generate_arrays(5000, links=8)
-    except (OSError, ValueError) as error:
-        parser.error(f"can't read {args.graph}: {error}")
+    except ValueError as error:
+        parser.error(str(error))
 
     data = as_data(arrays).to(args.device)
     print(f"PyG's GCN on {data.num_nodes:,} nodes and {data.num_edges:,} edges, on {args.device}")

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 import torch_gradops
-from benchmarks.inputs.patterns import Sparsity, file_pattern
+from benchmarks.inputs.files import file_pattern
+from benchmarks.inputs.patterns import Sparsity
 
 # The size of ogbn-arxiv, made undirected.
 NODES, ENTRIES = 169_343, 2_332_486

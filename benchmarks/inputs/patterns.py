@@ -1,13 +1,11 @@
-"""Sparsity patterns, generated on the device or read from files."""
+"""Sparsity patterns, and how to generate them on the device."""
 
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property
-from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -118,31 +116,3 @@ def generated_pattern(name: str, entries: int, device: torch.device) -> Sparsity
     """
     generator = torch.Generator(device).manual_seed(0)
     return Sparsity.from_lengths(_row_lengths(name, entries, generator), generator)
-
-
-def graph_files(directory: Path | None) -> list[Path]:
-    return sorted([*directory.glob("*.npz"), *directory.glob("*.mtx")]) if directory else []
-
-
-def file_entries(path: Path) -> int:
-    if path.suffix != ".npz":
-        return file_pattern(path, torch.device("cpu")).nnz
-    with np.load(path, allow_pickle=False) as file:
-        return int(file["indptr"][-1])
-
-
-@cache
-def file_pattern(path: Path, device: torch.device) -> Sparsity:
-    """Reads an `.npz` of `indptr`, `indices` and `shape`, or a Matrix Market coordinate file."""
-    if path.suffix == ".npz":
-        with np.load(path, allow_pickle=False) as file:
-            rows, cols = map(int, file["shape"])
-            row, col = np.repeat(np.arange(rows), np.diff(file["indptr"])), file["indices"]
-    else:
-        lines = path.read_text().splitlines()
-        table = np.loadtxt(lines, comments="%", usecols=(0, 1), dtype=np.int64)
-        rows, cols = map(int, table[0])
-        row, col = table[1:].T - 1
-        if "general" not in lines[0].lower():
-            row, col = np.concatenate([row, col]), np.concatenate([col, row])
-    return Sparsity.from_keys(torch.from_numpy(row * cols + col).to(device), rows, cols)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -36,15 +35,15 @@ class Task:
 
 def cora_task(settings: Settings, path: Path) -> Task:
     """With self-loops and row-normalised features, as in the paper."""
-    with np.load(path, allow_pickle=False) as file:
-        arrays = {key: torch.from_numpy(file[key]).to(settings.device) for key in file}
+    loaded = importlib.import_module("examples.graph_file").load_arrays(path)
+    arrays = {key: array.to(settings.device) for key, array in loaded.items()}
     links = file_edges(path, settings.device)
     node = torch.arange(links.rows, device=settings.device)
     edges = Edges(torch.cat([links.row, node]), torch.cat([links.col, node]), len(node), len(node))
     features = torch.zeros(arrays["x_shape"].tolist(), device=settings.device)
-    owner = torch.repeat_interleave(arrays["x_indptr"].long().diff())
-    features[owner, arrays["x_indices"].long()] = arrays["x_data"].float()
-    train, labels = node[arrays["train_mask"].bool()], arrays["y"].long()
+    owner = torch.repeat_interleave(arrays["x_indptr"].diff())
+    features[owner, arrays["x_indices"]] = arrays["x_data"]
+    train, labels = node[arrays["train_mask"]], arrays["y"]
     classes = int(labels.max()) + 1
     return Task(edges, F.normalize(features, p=1), train, labels[train], classes, head_width=8)
 

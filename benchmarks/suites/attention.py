@@ -11,7 +11,8 @@ import torch
 from benchmarks.harness.case import Baseline, Case, Settings, Target, dtype_name
 from benchmarks.harness.peers import is_installed
 from benchmarks.inputs.edges import file_edges, generated_edges, window_edges
-from benchmarks.inputs.patterns import file_entries, generated_pattern, graph_files
+from benchmarks.inputs.files import file_entries, graph_files
+from benchmarks.inputs.patterns import generated_pattern
 from benchmarks.problems import attention, patched, products, training
 from benchmarks.problems.attention import DOT, GAT, GATV2, PLAIN, Variant
 from benchmarks.problems.sparse import PatternSource

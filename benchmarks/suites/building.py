@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.harness.case import Case, Settings, Target
 from benchmarks.inputs.edges import Edges, file_edges
-from benchmarks.inputs.patterns import graph_files
+from benchmarks.inputs.files import graph_files
 from benchmarks.problems import building
 
 ENTRIES = (2_000, 10_000, 20_000, 200_000)

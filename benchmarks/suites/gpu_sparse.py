@@ -7,7 +7,8 @@ from functools import partial
 import torch
 
 from benchmarks.harness.case import Case, Settings, Target, dtype_name
-from benchmarks.inputs.patterns import file_pattern, generated_pattern, graph_files
+from benchmarks.inputs.files import file_pattern, graph_files
+from benchmarks.inputs.patterns import generated_pattern
 from benchmarks.problems import sparse
 
 # Percentages of the limit in float32 and in half precision: the gradient's, then the forward's.

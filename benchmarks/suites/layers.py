@@ -15,7 +15,7 @@ from benchmarks.inputs.edges import (
     sampled_edges,
     uniform_edges,
 )
-from benchmarks.inputs.patterns import graph_files
+from benchmarks.inputs.files import graph_files
 from benchmarks.problems.layers import EAGER_PEER, PEER, Model, forward_backward
 
 GRAPH = "musae_github"

@@ -1,0 +1,90 @@
+"""Graphs that a user keeps in a folder, as SciPy reads them."""
+
+import collections
+import importlib
+import io
+import zipfile
+import zlib
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.inputs.patterns import Sparsity
+
+
+class GraphFileError(ValueError):
+    """Its message names the file and what is wrong with it."""
+
+
+def _matrix_market(path: Path) -> Any:
+    # Only the comments may hold other characters than ASCII's.
+    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    return importlib.import_module("scipy.io").mmread(io.StringIO(text))
+
+
+def _npz(path: Path) -> Any:
+    sparse = importlib.import_module("scipy.sparse")
+    with np.lib.npyio.NpzFile(path) as file:
+        if "format" in file:
+            matrix = sparse.load_npz(path)
+        else:
+            indices = file["indices"]
+            arrays = np.ones(len(indices), bool), indices, file["indptr"]
+            matrix = sparse.csr_array(arrays, shape=tuple(file["shape"]))
+        if matrix.format in ("csr", "csc", "bsr"):
+            matrix.check_format(full_check=True)
+            # SciPy drops the indices past the last offset without a word.
+            if len(matrix.indices) != len(file["indices"]):
+                raise ValueError(f"indptr ends before the last of {len(file['indices'])} indices")
+    # The zeros that fill up a block are no entries.
+    return matrix != 0 if matrix.format == "bsr" else matrix
+
+
+# Each suffix's reader, and what it expects.
+_FORMATS = {
+    ".mtx": (
+        _matrix_market,
+        "Matrix Market text in UTF-8, with its banner, its sizes and indices that count from 1",
+    ),
+    ".npz": (
+        _npz,
+        "a file of scipy.sparse.save_npz, or the arrays indptr, indices and shape of a CSR matrix",
+    ),
+}
+
+
+def graph_files(directory: Path | None) -> list[Path]:
+    if directory is None:
+        return []
+    paths = sorted(path for path in directory.glob("[!.]*") if path.suffix.lower() in _FORMATS)
+    if not paths:
+        raise GraphFileError(f"{directory} holds no {' or '.join(_FORMATS)} file")
+    ((name, count),) = collections.Counter(path.stem for path in paths).most_common(1)
+    if count > 1:
+        raise GraphFileError(f"{directory} holds {count} graphs that are named {name}")
+    return paths
+
+
+@cache
+def file_pattern(path: Path, device: torch.device) -> Sparsity:
+    """The stored entries, whatever their values. A repeated pair counts once."""
+    read, expected = _FORMATS[path.suffix.lower()]
+    try:
+        matrix = importlib.import_module("scipy.sparse").coo_array(read(path))
+        if matrix.ndim != 2 or matrix.nnz == 0:
+            raise ValueError(f"it has shape {matrix.shape} and {matrix.nnz} entries")
+    except ImportError as error:
+        raise GraphFileError(f"reading {path} needs SciPy: {error}") from None
+    except (OSError, KeyError, ValueError, OverflowError, zipfile.BadZipFile, zlib.error) as error:
+        cause = str(error).strip("'.")
+        raise GraphFileError(f"cannot read {path}: {cause}. Expected {expected}") from None
+    rows, cols = map(int, matrix.shape)
+    keys = matrix.row.astype(np.int64) * cols + matrix.col
+    return Sparsity.from_keys(torch.from_numpy(keys).to(device), rows, cols)
+
+
+def file_entries(path: Path) -> int:
+    return file_pattern(path, torch.device("cpu")).nnz
