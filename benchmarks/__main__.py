@@ -2,7 +2,7 @@
 
 Each line gives our median time, its percentage of the limit / the target, the speed-up over the
 best peer, our time as a multiple of a baseline case's if it has one, our peak extra memory and that
-peer's where it is measured, the error and the verdict.
+peer's where it is measured, the error and the verdict. A case without a target is MEASURED.
 The exit status is 1 if a case was wrong or raised.
 """
 
@@ -22,7 +22,7 @@ from benchmarks.harness.case import Case, Settings
 from benchmarks.harness.peers import PEER_NAMES, is_installed
 from benchmarks.harness.runner import Harness
 from benchmarks.harness.timing import synchronize
-from benchmarks.harness.verdict import Row, judge_means
+from benchmarks.harness.verdict import Row
 from benchmarks.harness.warm import warm_compile_cache
 from benchmarks.inputs.files import GraphFileError
 from benchmarks.reporting.report import ResultsFile, current_commit, describe_run, format_row
@@ -141,8 +141,6 @@ def _run(args: argparse.Namespace, settings: Settings, cases: list[Case]) -> int
                 _restart(args, number + 1, deadline - time.monotonic())
             break
 
-    for line in judge_means(cases, rows):
-        print(line)
     counts = collections.Counter(row["status"] for row in rows.values())
     counts["not run"] = len(cases) - args.resume_at - counts.total()
     counts["before the last restart"] = args.resume_at

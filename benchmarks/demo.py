@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from benchmarks.harness.case import Case, Settings, Target
+from benchmarks.harness.case import NO_TARGET, Case, Settings
 from benchmarks.harness.runner import Harness
 from benchmarks.inputs.edges import window_edges
 from benchmarks.inputs.patterns import generated_pattern
@@ -25,14 +25,14 @@ def _cases(settings: Settings) -> Iterator[Case]:
         (16384, 4096, 1 << 23) if settings.device.type == "cuda" else (2048, 1024, 1 << 17)
     )
     shape, size = (rows, cols), f"{rows} x {cols}"
-    dense = partial(Case, target=Target(), peers=("eager",))
+    dense = partial(Case, target=NO_TARGET, peers=("eager",))
     # Stock's mask grows with the square of this, and must fit a small card.
     tokens = min(rows, 4096)
     window = partial(window_edges, tokens, WINDOW_REACH, settings.device)
     yield Case(
         f"sparse_attention/{tokens} windows of {2 * WINDOW_REACH + 1}",
         partial(attention.forward_backward, settings, attention.DOT, window, dtype),
-        Target(),
+        NO_TARGET,
         ("dense",),
     )
     yield dense(f"cross_entropy/{size}", partial(losses.cross_entropy, settings, shape, dtype))
@@ -43,7 +43,7 @@ def _cases(settings: Settings) -> Iterator[Case]:
         yield Case(
             f"softmax_{layout}_grad/{entries // 32} rows of ~32",
             partial(sparse.gradient, settings, source, layout, 1, dtype),
-            Target(),
+            NO_TARGET,
             ("stock_coo",),
         )
     yield dense(f"mv_grad/{size}", partial(mv_trunc.mv_grad, settings, shape, dtype, False))

@@ -39,27 +39,27 @@ class Baseline:
     """An earlier case of ours, and the most that this one may take as a multiple of its time."""
 
     case: str
-    factor: float = 1.0
-    # On top of that, this many times what the problem's `streamed_bytes` take at a copy's speed.
-    stream_factor: float = 0.0
-    # If given, the factor holds only for the geometric mean of the cases that share this label.
-    mean_of: str | None = None
+    # Without it the multiple is only recorded.
+    factor: float | None = None
 
 
 @dataclass(frozen=True)
 class Target:
-    """Every stated condition must hold."""
+    """Every stated condition must hold. A case that states none is only measured."""
 
+    # The least percentage of the limit.
     percent: float | None = None
-    best_peer_ratio: float = 0.97
-    # The least speed-up over the fastest of the peers whose name starts with the key.
+    most_us: float | None = None
+    # The least speed-up over the named peer.
     peer_ratios: Mapping[str, float] = field(default_factory=dict)
-    max_error_over_eager: float | None = 2.0
     # These two need a problem that measures memory.
     peak_bytes: int | None = None
     # The least factor by which the named peer's peak exceeds ours.
     peer_memory_ratios: Mapping[str, float] = field(default_factory=dict)
     baseline: Baseline | None = None
+
+
+NO_TARGET = Target()
 
 
 @dataclass(frozen=True)

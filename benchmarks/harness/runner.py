@@ -14,7 +14,7 @@ from benchmarks.harness.case import Call, Case, Problem
 from benchmarks.harness.memory import peak_extra_bytes
 from benchmarks.harness.peers import is_installed
 from benchmarks.harness.timing import EventClock, Measurement, WallClock, copy_bandwidth
-from benchmarks.harness.verdict import Row, judge, judge_baseline
+from benchmarks.harness.verdict import Row, judged, measured
 
 OURS = "ours"
 CPU_LIMIT = "limit"
@@ -96,15 +96,14 @@ class Harness:
             limit = problem.own_limit(limit)
         if key:
             self._shared_peers.update({(key, name): peer for name, peer in peers.items()})
-        row = judge(case, problem, limit, ours, known | peers)
+        row = measured(case.name, problem, limit, ours, known | peers)
         if gather:
             row[GATHER] = gather.summary()
-        if baseline := case.target.baseline:
-            stream = problem.streamed_bytes / self.bandwidth if self.bandwidth else 0.0
-            judge_baseline(row, baseline, ours.median, self._our_seconds.get(baseline.case), stream)
+        if (baseline := case.target.baseline) and baseline.case in self._our_seconds:
+            row["of_baseline"] = round(ours.median / self._our_seconds[baseline.case], 3)
         if row["status"] != "WRONG":
             self._our_seconds[case.name] = ours.median
-        return row
+        return judged(row, case.target)
 
     def _uses_events(self, problem: Problem) -> bool:
         return self.device.type == "cuda" and not problem.wall_clock

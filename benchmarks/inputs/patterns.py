@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 
 import torch
 from torch import Tensor
@@ -116,3 +116,19 @@ def generated_pattern(name: str, entries: int, device: torch.device) -> Sparsity
     """
     generator = torch.Generator(device).manual_seed(0)
     return Sparsity.from_lengths(_row_lengths(name, entries, generator), generator)
+
+
+# These are too large to keep more than one.
+@lru_cache(maxsize=1)
+def pattern_of_mean(spread: str, mean: int, entries: int, device: torch.device) -> Sparsity:
+    """About `entries` entries, in rows whose lengths average about `mean`.
+
+    They are `uniform` in 0..2 `mean`, or follow a `powerlaw` that stops at 200 times `mean`.
+    """
+    generator, rows = torch.Generator(device).manual_seed(0), entries // mean
+    if spread == "uniform":
+        lengths = torch.randint(2 * mean + 1, (rows,), device=device, generator=generator)
+    else:
+        uniform = torch.rand(rows, device=device, generator=generator).clamp_min(1e-7)
+        lengths = (mean / 3.6 * uniform ** (-1 / 1.3)).clamp_max(200 * mean).long()
+    return Sparsity.from_lengths(lengths, generator)

@@ -1,6 +1,7 @@
 """Softmax over stored entries. A layout is "csr", "coo" or "segment" (plain values and `ptr`)."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -229,3 +230,12 @@ def forward_backward(
         },
         wall_clock=wall_clock,
     )
+
+
+def against_add(
+    settings: Settings, source: PatternSource, heads: int, build: Callable[[], Problem]
+) -> Problem:
+    """The limit is the time of `torch.add`, for calls too short to fill the memory bus."""
+    problem = build()
+    values = torch.ones(source().values_shape(heads), dtype=problem.dtype, device=settings.device)
+    return replace(problem, cpu_limit=partial(torch.add, values, values.clone()), times_limit=True)

@@ -79,11 +79,10 @@ def format_row(row: Row, name_width: int = 0) -> str:
     name = row["name"].ljust(name_width)
     if row["status"] == "FAIL":
         return f"{name} FAIL {row['failure']}"
-    target = row["target"]
-    goal = "-" if target["percent"] is None else f"{target['percent']:g}"
+    goal = f"{row['target']['percent']:.3g}" if "percent" in row["target"] else "-"
     peer = f"{row['ratio']:.2f}x {row['best_peer']}" if row["best_peer"] else "no peer"
     notes = [f"needs {miss}" for miss in row["misses"] if not miss.endswith("of limit")]
-    notes += [f"unchecked: {item}" for item in row["unchecked"] if not item.endswith("best peer")]
+    notes += [f"unchecked: {item}" for item in row["unchecked"]]
     notes += [f"{key} failed" for key, result in row["peers"].items() if "failure" in result]
     if "failure" in row.get("gather", {}):
         notes.append(f"the limit is a copy's, as the gather failed: {row['gather']['failure']}")

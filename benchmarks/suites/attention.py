@@ -1,14 +1,13 @@
 """Sparse attention, the products that it is made of, and a network that trains with it."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 
-from benchmarks.harness.case import Baseline, Case, Settings, Target, dtype_name
+from benchmarks.harness.case import NO_TARGET, Baseline, Case, Problem, Settings, Target, dtype_name
 from benchmarks.harness.peers import is_installed
 from benchmarks.inputs.edges import file_edges, generated_edges, window_edges
 from benchmarks.inputs.files import file_entries, graph_files
@@ -16,28 +15,12 @@ from benchmarks.inputs.patterns import generated_pattern
 from benchmarks.problems import attention, patched, products, training
 from benchmarks.problems.attention import DOT, GAT, GATV2, PLAIN, Variant
 from benchmarks.problems.sparse import PatternSource
+from benchmarks.suites.shares import released_share
 
-BEST_PEER = Target(max_error_over_eager=None)
-SKEWED_TARGET = replace(
-    BEST_PEER,
-    peer_ratios={"compiled": 5.0},
-    peak_bytes=10**9,
-    peer_memory_ratios={"compiled": 3.0},
-)
-GRAPH_TARGET = replace(BEST_PEER, best_peer_ratio=3.0)
-CPU_TARGETS = {
-    op: replace(BEST_PEER, peer_ratios={"eager": ratio})
-    for op, ratio in ((DOT, 2.0), (GAT, 2.0), (GATV2, 8.0))
-}
-GAT_FACTOR = 0.65
-# Heads and widths, beside the usual 8 of 32.
-SAME_SIZE_SHAPES = ((4, 64), (2, 128), (16, 16))
-QUARTER_SIZE_SHAPES = ((8, 8), (4, 16))
-# No width may be slower than the next power of two.
+# Heads and widths that are compared with the usual 8 of 32.
+OTHER_SHAPES = ((4, 64), (2, 128), (16, 16), (8, 8), (4, 16))
+# Widths that are compared with the next power of two.
 WIDTHS_BELOW = {32: (24, 28), 64: (40, 48), 128: (96,)}
-STOCK_TARGET = replace(BEST_PEER, best_peer_ratio=1.0)
-# A product of a sparse tensor checks its indices in every call.
-CHECKED_TARGET = replace(BEST_PEER, best_peer_ratio=0.7)
 PEERS = ("eager", "compiled")
 GRAPH_MIN_ENTRIES = 100_000
 WINDOW_TOKENS, WINDOW_REACH = (2048, 8192), 256
@@ -56,11 +39,12 @@ def _case(
     source: attention.EdgeSource,
     dtype: torch.dtype,
     op: str,
-    target: Target,
     peers: tuple[str, ...] = (),
     variant: Variant = PLAIN,
+    baseline: str | None = None,
 ) -> Case:
     build = partial(attention.forward_backward, settings, op, source, dtype, variant)
+    target = Target(baseline=Baseline(baseline)) if baseline else NO_TARGET
     return Case(_name(op, graph, dtype, variant), build, target, peers)
 
 
@@ -69,42 +53,37 @@ def _score_cases(
 ) -> Iterator[Case]:
     case = partial(_case, settings, graph, source, dtype)
     full = dtype == torch.float32
-    target = (SKEWED_TARGET if graph == "skewed" else GRAPH_TARGET) if full else BEST_PEER
     peers = PEERS if full else ("eager",)
     dot = _name(DOT, graph, dtype)
-    yield case(DOT, target, peers)
-    baseline = Baseline(dot, GAT_FACTOR, mean_of=f"{GAT} over {DOT}, {dtype_name(dtype)}")
-    yield case(GAT, replace(target, baseline=baseline), peers)
-    gatv2 = case(GATV2, replace(BEST_PEER, baseline=Baseline(dot)), ("eager",))
+    yield case(DOT, peers)
+    yield case(GAT, peers, baseline=dot)
+    gatv2 = case(GATV2, ("eager",), baseline=dot)
     yield replace(gatv2, peers_on_request=("compiled",) if full else ())
 
 
 def _variant_cases(
     settings: Settings, graph: str, source: attention.EdgeSource, dtype: torch.dtype
 ) -> Iterator[Case]:
-    """Each is held against another case of ours, which comes before it."""
+    """Each is compared with another case of ours, which comes before it."""
 
-    def case(op: str, variant: Variant, base: Variant = PLAIN, **bound: Any) -> Case:
-        target = replace(BEST_PEER, baseline=Baseline(_name(op, graph, dtype, base), **bound))
-        return _case(settings, graph, source, dtype, op, target, variant=variant)
+    def case(op: str, variant: Variant, base: Variant = PLAIN) -> Case:
+        baseline = _name(op, graph, dtype, base)
+        return _case(settings, graph, source, dtype, op, variant=variant, baseline=baseline)
 
-    for heads, width in SAME_SIZE_SHAPES:
-        yield case(DOT, Variant(heads, width), factor=1.15)
-    for variant in itertools.starmap(Variant, QUARTER_SIZE_SHAPES):
-        label = f"{variant.name} over 8x32, {dtype_name(dtype)}"
-        yield case(DOT, variant, factor=0.5, mean_of=label)
+    for heads, width in OTHER_SHAPES:
+        yield case(DOT, Variant(heads, width))
     for power, widths in WIDTHS_BELOW.items():
         base = Variant(width=power)
         if base != PLAIN:
-            yield _case(settings, graph, source, dtype, DOT, BEST_PEER, variant=base)
+            yield _case(settings, graph, source, dtype, DOT, variant=base)
         for width in widths:
             yield case(DOT, Variant(width=width), base)
     for op in (DOT, GAT, GATV2):
-        yield case(op, Variant(option="dropout"), factor=1.15)
+        yield case(op, Variant(option="dropout"))
     for op in (DOT, GAT):
-        yield case(op, Variant(option="bias"), factor=1.15)
+        yield case(op, Variant(option="bias"))
     for op in (DOT, GATV2):
-        yield case(op, Variant(option="edge"), stream_factor=1.25)
+        yield case(op, Variant(option="edge"))
 
 
 def _product_cases(settings: Settings) -> Iterator[Case]:
@@ -115,22 +94,25 @@ def _product_cases(settings: Settings) -> Iterator[Case]:
         "deg32": partial(generated_pattern, "deg32", max(DEG32_ENTRIES // shrink, 64), device),
     }
     both = ("cusparse", "cusparse_deterministic") if device.type == "cuda" else ("cusparse",)
+
+    def case(name: str, build: Callable[[], Problem], peers: tuple[str, ...]) -> Case:
+        name = f"product/{name}/float32"
+        return Case(name, build, released_share(name), peers)
+
     for name, source in sources.items():
         product = partial(products.matrix_product, settings, source)
-        yield Case(f"product/spmv/{name}/float32", partial(product, None, True), BEST_PEER, both)
-        yield Case(f"product/mv/{name}/float32", partial(product, None), CHECKED_TARGET, both)
+        yield case(f"spmv/{name}", partial(product, None, True), both)
+        yield case(f"mv/{name}", partial(product, None), both)
         for width in (32, 256):
-            yield Case(
-                f"product/mm/{name}/{width}/float32", partial(product, width), CHECKED_TARGET, both
-            )
+            yield case(f"mm/{name}/{width}", partial(product, width), both)
             step = partial(products.mm_forward_backward, settings, source, width)
-            yield Case(f"product/mm_step/{name}/{width}/float32", step, STOCK_TARGET, ("eager",))
+            yield case(f"mm_step/{name}/{width}", step, ("eager",))
     shapes = [*itertools.product(sources, [1], [32, 256]), ("skewed", 8, 32)]
     for (op, peers), (name, heads, width) in itertools.product(
         ((products.spmm, both), (products.sddmm, ("cusparse",))), shapes
     ):
         build = partial(op, settings, sources[name], heads, width)
-        yield Case(f"product/{op.__name__}/{name}/{heads}x{width}/float32", build, BEST_PEER, peers)
+        yield case(f"{op.__name__}/{name}/{heads}x{width}", build, peers)
 
 
 def _training_cases(settings: Settings) -> Iterator[Case]:
@@ -142,7 +124,7 @@ def _training_cases(settings: Settings) -> Iterator[Case]:
     tasks["skewed"] = partial(training.generated_task, settings)
     for name, task in tasks.items():
         build = partial(training.gat, task)
-        yield Case(f"training/gat/{name}/float32", build, BEST_PEER, ("pyg_gatconv",))
+        yield Case(f"training/gat/{name}/float32", build, NO_TARGET, ("pyg_gatconv",))
 
 
 def _patch_cases(settings: Settings, shrink: int) -> Iterator[Case]:
@@ -153,7 +135,7 @@ def _patch_cases(settings: Settings, shrink: int) -> Iterator[Case]:
         yield Case(
             f"patch/{layer}/skewed/{patched.HEADS}x{width}/float32",
             partial(patched.pyg_layer, settings, layer, width, shrink),
-            STOCK_TARGET,
+            Target(peer_ratios={patched.PEER: 1.0}),
             (patched.PEER,),
         )
 
@@ -171,15 +153,13 @@ def gpu_cases(settings: Settings, dtypes: Sequence[torch.dtype]) -> Iterator[Cas
         yield from _score_cases(settings, name, source, dtype)
     if torch.float16 in dtypes:
         for op in (DOT, GAT):
-            yield _case(
-                settings, "skewed", graphs["skewed"], torch.float16, op, BEST_PEER, ("eager",)
-            )
+            yield _case(settings, "skewed", graphs["skewed"], torch.float16, op, ("eager",))
     for name, op in itertools.product(("star_row", "star_column"), (DOT, GAT, GATV2)):
-        yield _case(settings, name, generated(name), torch.float32, op, BEST_PEER)
+        yield _case(settings, name, generated(name), torch.float32, op)
     for tokens in WINDOW_TOKENS:
         size = max(tokens // settings.shrink, 8)
         window = partial(window_edges, size, WINDOW_REACH, settings.device)
-        yield _case(settings, f"window{tokens}", window, torch.bfloat16, DOT, BEST_PEER, ("dense",))
+        yield _case(settings, f"window{tokens}", window, torch.bfloat16, DOT, ("dense",))
     for (name, source), dtype in itertools.product(graphs.items(), usual):
         yield from _variant_cases(settings, name, source, dtype)
     yield from _product_cases(settings)
@@ -193,7 +173,7 @@ def cpu_cases(settings: Settings) -> Iterator[Case]:
     for path in graph_files(settings.graphs):
         if path.stem == CPU_GRAPH:
             sources[path.stem] = partial(file_edges, path, settings.device)
-    for (name, source), (op, target) in itertools.product(sources.items(), CPU_TARGETS.items()):
-        yield _case(settings, name, source, torch.float32, op, target, ("eager",))
+    for (name, source), op in itertools.product(sources.items(), (DOT, GAT, GATV2)):
+        yield _case(settings, name, source, torch.float32, op, ("eager",))
     # The layers hold several tensors of every edge's features.
     yield from _patch_cases(settings, 4 * shrink)

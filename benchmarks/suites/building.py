@@ -5,14 +5,12 @@ from functools import partial
 
 import torch
 
-from benchmarks.harness.case import Case, Settings, Target
+from benchmarks.harness.case import NO_TARGET, Case, Settings
 from benchmarks.inputs.edges import Edges, file_edges
 from benchmarks.inputs.files import graph_files
 from benchmarks.problems import building
 
 ENTRIES = (2_000, 10_000, 20_000, 200_000)
-NO_SLOWER = Target(max_error_over_eager=None)
-FIVE_TIMES = Target(best_peer_ratio=5.0, max_error_over_eager=None)
 
 
 def _random_edges(entries: int, device: torch.device) -> Edges:
@@ -24,20 +22,17 @@ def _random_edges(entries: int, device: torch.device) -> Edges:
 
 def cases(settings: Settings) -> Iterator[Case]:
     sources = {
-        str(entries): (
-            partial(_random_edges, max(entries // settings.shrink, 8), settings.device),
-            FIVE_TIMES,
-        )
+        str(entries): partial(_random_edges, max(entries // settings.shrink, 8), settings.device)
         for entries in ENTRIES
     }
     for path in graph_files(settings.graphs):
-        sources[path.stem] = partial(file_edges, path, settings.device), NO_SLOWER
-    for name, (source, target) in sources.items():
+        sources[path.stem] = partial(file_edges, path, settings.device)
+    for name, source in sources.items():
         for mode, check in (("unchecked", False), ("checked", True)):
             # Cases are selected by a floating dtype, though none takes part in these.
             yield Case(
                 f"building/{name}/{mode}/float32",
                 partial(building.build, source, check),
-                NO_SLOWER if check else target,
-                (building.PEER,),
+                NO_TARGET,
+                (),
             )

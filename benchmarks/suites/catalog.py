@@ -18,6 +18,7 @@ from benchmarks.suites import (
     layers,
     losses,
     passing,
+    segments,
     small,
     sweeps,
 )
@@ -42,6 +43,7 @@ def all_cases(settings: Settings) -> Iterator[Case]:
         return
     yield from gpu_dense.gradient_cases(settings, DTYPES)
     yield from gpu_sparse.cases(settings, DTYPES)
+    yield from segments.cases(settings)
     yield from small.cases(settings)
     yield from gpu_dense.strided_cases(settings, DTYPES)
     yield from gpu_dense.drop_in_cases(settings, DTYPES)

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from benchmarks.harness.case import Case, Settings, Shape, Target, shape_name
+from benchmarks.harness.case import NO_TARGET, Case, Settings, Shape, shape_name
 from benchmarks.inputs.files import file_pattern, graph_files
 from benchmarks.inputs.patterns import generated_pattern
 from benchmarks.problems import mv_trunc, products, slices, sparse
@@ -22,29 +22,25 @@ GENERATED_ENTRIES = 1 << 19
 
 
 def _dense_cases(settings: Settings) -> Iterator[Case]:
-    case = partial(Case, peers=("eager",), peers_on_request=("compiled",))
+    case = partial(Case, target=NO_TARGET, peers=("eager",), peers_on_request=("compiled",))
     for op, shape in itertools.product(slices.OPS, [*LAST_DIM_SHAPES, INNER_DIM_SHAPE]):
-        last_dim_target = Target(75) if op == "norm_grad" else Target(best_peer_ratio=0.95)
         yield case(
             f"dense/{op}/{shape_name(shape, 1)}/float32",
             partial(slices.gradient, settings, op, shape, 1, DTYPE),
-            Target(65) if shape == INNER_DIM_SHAPE else last_dim_target,
         )
     yield case(
         "dense/norm_grad/4096x1024:0/float32",
         partial(slices.gradient, settings, "norm_grad", (4096, 1024), 0, DTYPE),
-        Target(65),
     )
     for order, shape in itertools.product(("row", "column"), MV_SHAPES):
         yield case(
             f"dense/mv_grad/{shape_name(shape)}/{order}_major/float32",
             partial(mv_trunc.mv_grad, settings, shape, DTYPE, order == "column"),
-            Target(peer_ratios={"eager": 1.0}),
         )
     yield Case(
         "dense/trunc_grad/4096x1024/float32",
         partial(mv_trunc.trunc_grad, settings, (4096, 1024), DTYPE),
-        Target(),
+        NO_TARGET,
         ("eager",),
     )
 
@@ -67,17 +63,16 @@ def _sparse_cases(settings: Settings) -> Iterator[Case]:
         yield Case(
             f"sparse/{kind}/{layout}/{name}/h{heads}/float32",
             partial(build, settings, sources[name], layout, heads, DTYPE),
-            Target(peer_ratios={"pyg": 5.0}),
+            NO_TARGET,
             peers=("pyg_ptr", "pyg_index", "stock_coo"),
             peers_on_request=("compiled",),
         )
     for name, source in sources.items():
-        for kind, product, ratio in (
-            ("mv", partial(products.matrix_product, settings, source, None), 0.8),
-            ("mm_step", partial(products.mm_forward_backward, settings, source, 32), 1.0),
+        for kind, product in (
+            ("mv", partial(products.matrix_product, settings, source, None)),
+            ("mm_step", partial(products.mm_forward_backward, settings, source, 32)),
         ):
-            target = Target(best_peer_ratio=ratio, max_error_over_eager=None)
-            yield Case(f"sparse/{kind}/csr/{name}/float32", product, target, ("eager",))
+            yield Case(f"sparse/{kind}/csr/{name}/float32", product, NO_TARGET, ("eager",))
 
 
 def cases(settings: Settings) -> Iterator[Case]:

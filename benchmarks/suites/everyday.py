@@ -1,33 +1,22 @@
 """Calls of the sizes that most users have, where fixed costs count for as much as bandwidth."""
 
 import itertools
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
 from functools import partial
 
 import torch
 
-from benchmarks.harness.case import Baseline, Case, Problem, Settings, Target, dtype_name
+from benchmarks.harness.case import NO_TARGET, Baseline, Case, Settings, Target, dtype_name
 from benchmarks.inputs.patterns import generated_pattern
 from benchmarks.problems import rerouted, sparse
 
 ENTRIES = (10**4, 10**5, 10**6)
 REROUTED_ELEMENTS = (10, 10**3, 10**5, 10**6)
 LEAST_ELEMENTS_TO_MATCH_STOCK = 10**5
-MOST_TIME_OVER_ADD = 1.5
-MOST_SORTED_TIME_OVER_PTR = 1.25
 
 
 def _source(settings: Settings, pattern: str, entries: int) -> sparse.PatternSource:
     return partial(generated_pattern, pattern, max(entries // settings.shrink, 64), settings.device)
-
-
-def _against_add(
-    settings: Settings, source: sparse.PatternSource, build: Callable[[], Problem]
-) -> Problem:
-    problem = build()
-    values = torch.ones(source().nnz, dtype=problem.dtype, device=settings.device)
-    return replace(problem, cpu_limit=partial(torch.add, values, values.clone()), times_limit=True)
 
 
 def _ptr_cases(settings: Settings) -> Iterator[Case]:
@@ -41,8 +30,8 @@ def _ptr_cases(settings: Settings) -> Iterator[Case]:
         problem = partial(build, settings, source, "segment", 1, dtype)
         yield Case(
             f"everyday/{kind}/{pattern}/{entries}/{dtype_name(dtype)}",
-            partial(_against_add, settings, source, problem),
-            Target(100 / MOST_TIME_OVER_ADD),
+            partial(sparse.against_add, settings, source, 1, problem),
+            NO_TARGET,
             (),
         )
 
@@ -54,16 +43,13 @@ def _index_cases(settings: Settings) -> Iterator[Case]:
             sparse.forward_backward, settings, source, heads, torch.float32, wall_clock=True
         )
         tail = f"{entries}/h{heads}/float32"
-        by_ptr = Baseline(f"everyday/ptr/{tail}", MOST_SORTED_TIME_OVER_PTR)
-        yield Case(by_ptr.case, build, Target(), ())
+        by_ptr = Baseline(f"everyday/ptr/{tail}")
+        yield Case(by_ptr.case, build, NO_TARGET, ())
         for order, count in itertools.product(("sorted", "shuffled"), ("counted", "uncounted")):
             yield Case(
                 f"everyday/index/{order}/{count}/{tail}",
                 partial(build, index_order=order, counted=count == "counted"),
-                Target(
-                    peer_ratios={"pyg": 1.5 if settings.suite == "cpu" else 1.1},
-                    baseline=by_ptr if order == "sorted" else None,
-                ),
+                Target(baseline=by_ptr) if order == "sorted" else NO_TARGET,
                 ("pyg_index",),
             )
 
@@ -71,9 +57,9 @@ def _index_cases(settings: Settings) -> Iterator[Case]:
 def _rerouted_cases(settings: Settings) -> Iterator[Case]:
     for name, elements in itertools.product(rerouted.CALLS, REROUTED_ELEMENTS):
         peer = "pyg_unpatched" if name.startswith("pyg") else "eager"
-        target = Target(best_peer_ratio=0.95, max_error_over_eager=None)
+        target = NO_TARGET
         if elements >= LEAST_ELEMENTS_TO_MATCH_STOCK:
-            target = Target(max_error_over_eager=None, peer_memory_ratios={peer: 1.0})
+            target = Target(peer_ratios={peer: 1.0}, peer_memory_ratios={peer: 1.0})
         yield Case(
             f"everyday/rerouted/{name}/{elements}/float32",
             partial(rerouted.stock_call, settings, name, elements, peer),

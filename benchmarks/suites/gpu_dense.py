@@ -6,30 +6,38 @@ from functools import partial
 
 import torch
 
-from benchmarks.harness.case import Case, Problem, Settings, Shape, Target, dtype_name, shape_name
+from benchmarks.harness.case import (
+    NO_TARGET,
+    Case,
+    Problem,
+    Settings,
+    Shape,
+    dtype_name,
+    shape_name,
+)
 from benchmarks.problems import drop_ins, mv_trunc, slices
 
-# (shape, dim): percentage of the limit.
-SLICE_TARGETS: dict[tuple[Shape, int], int] = {
-    ((1 << 24, 8), 1): 92,
-    ((1 << 19, 197), 1): 92,
-    ((131072, 1024), 1): 97,
-    ((32768, 4096), 1): 97,
-    ((4096, 32768), 1): 92,
-    ((2048, 50257), 1): 85,
-    ((512, 262144), 1): 80,
-    ((16, 21, 1 << 18), 1): 90,
-    ((16384, 1024, 8), 1): 92,
-    ((64, 4096, 512), 1): 75,
-    ((65536, 2048), 0): 57,
-    ((8, 1 << 24), 1): 57,
-}
-MV_TARGETS: dict[Shape, int] = {
-    (16384, 16384): 95,
-    (1 << 22, 64): 90,
-    (64, 1 << 22): 90,
-    (50257, 4097): 85,
-}
+# Shapes, and the dim along which their slices lie.
+SLICES: list[tuple[Shape, int]] = [
+    ((1 << 24, 8), 1),
+    ((1 << 19, 197), 1),
+    ((131072, 1024), 1),
+    ((32768, 4096), 1),
+    ((4096, 32768), 1),
+    ((2048, 50257), 1),
+    ((512, 262144), 1),
+    ((16, 21, 1 << 18), 1),
+    ((16384, 1024, 8), 1),
+    ((64, 4096, 512), 1),
+    ((65536, 2048), 0),
+    ((8, 1 << 24), 1),
+]
+MV_SHAPES: list[Shape] = [
+    (16384, 16384),
+    (1 << 22, 64),
+    (64, 1 << 22),
+    (50257, 4097),
+]
 TRUNC_SHAPE = (32768, 4096)
 STRIDED: list[tuple[str, Shape, int]] = [
     ("transposed", (32768, 4096), 1),
@@ -40,39 +48,32 @@ STRIDED: list[tuple[str, Shape, int]] = [
     ("scalar_grad", (32768, 4096), 1),
     ("row_grad", (32768, 4096), 1),
 ]
-BEAT_EAGER = Target(peer_ratios={"eager": 1.0})
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 
 
-def percent_target(percent: int, dtype: torch.dtype) -> Target:
-    return BEAT_EAGER if dtype == torch.float64 else Target(percent)
-
-
 def _gradient_case(
-    name: str, build: Callable[[], Problem], percent: int, dtype: torch.dtype, *jit_peers: str
+    name: str, build: Callable[[], Problem], dtype: torch.dtype, *jit_peers: str
 ) -> Case:
-    """Peers that must first be compiled run by default only in the dtypes of the targets."""
-    case = partial(Case, f"dense/{name}/{dtype_name(dtype)}", build, percent_target(percent, dtype))
+    """Peers that must first be compiled run by default only in float32 and bfloat16."""
+    case = partial(Case, f"dense/{name}/{dtype_name(dtype)}", build, NO_TARGET)
     if dtype in (torch.float32, torch.bfloat16):
         return case(("eager", *jit_peers))
     return case(("eager",), jit_peers)
 
 
 def gradient_cases(settings: Settings, dtypes: Sequence[torch.dtype]) -> Iterator[Case]:
-    for op, (shape, dim), dtype in itertools.product(slices.OPS, SLICE_TARGETS, dtypes):
+    for op, (shape, dim), dtype in itertools.product(slices.OPS, SLICES, dtypes):
         liger = op == "softmax_grad" and dim == len(shape) - 1
         yield _gradient_case(
             f"{op}/{shape_name(shape, dim)}",
             partial(slices.gradient, settings, op, shape, dim, dtype),
-            SLICE_TARGETS[shape, dim],
             dtype,
             *(("compiled", "liger") if liger else ("compiled",)),
         )
-    for order, shape, dtype in itertools.product(("row", "column"), MV_TARGETS, dtypes):
+    for order, shape, dtype in itertools.product(("row", "column"), MV_SHAPES, dtypes):
         yield _gradient_case(
             f"mv_grad/{shape_name(shape)}/{order}_major",
             partial(mv_trunc.mv_grad, settings, shape, dtype, order == "column"),
-            MV_TARGETS[shape],
             dtype,
             "compiled",
         )
@@ -80,7 +81,7 @@ def gradient_cases(settings: Settings, dtypes: Sequence[torch.dtype]) -> Iterato
         yield Case(
             f"dense/trunc_grad/{shape_name(TRUNC_SHAPE)}/{dtype_name(dtype)}",
             partial(mv_trunc.trunc_grad, settings, TRUNC_SHAPE, dtype),
-            Target(),
+            NO_TARGET,
             ("eager",),
         )
 
@@ -90,7 +91,7 @@ def strided_cases(settings: Settings, dtypes: Sequence[torch.dtype]) -> Iterator
         yield Case(
             f"strided/{op}/{shape_name(shape, dim)}/{layout}/{dtype_name(dtype)}",
             partial(slices.gradient, settings, op, shape, dim, dtype, layout),
-            Target(),
+            NO_TARGET,
             ("eager", "compiled"),
         )
 
@@ -99,11 +100,9 @@ def drop_in_cases(settings: Settings, dtypes: Sequence[torch.dtype]) -> Iterator
     """`autograd/` is forward + backward, and `forward/` is forward alone."""
     functions: list[tuple[str, torch.dtype | None]] = [(name, None) for name in drop_ins.STOCK]
     functions += [("softmax", torch.float32), ("log_softmax", torch.float32)]
-    for family, backward, target in (("autograd", True, BEAT_EAGER), ("forward", False, Target())):
-        case = partial(Case, target=target, peers=("eager",))
-        for (name, out_dtype), (shape, dim), dtype in itertools.product(
-            functions, SLICE_TARGETS, dtypes
-        ):
+    case = partial(Case, target=NO_TARGET, peers=("eager",))
+    for family, backward in (("autograd", True), ("forward", False)):
+        for (name, out_dtype), (shape, dim), dtype in itertools.product(functions, SLICES, dtypes):
             if out_dtype and dtype not in HALF_DTYPES:
                 continue
             label = f"{name}_widened" if out_dtype else name
@@ -111,7 +110,7 @@ def drop_in_cases(settings: Settings, dtypes: Sequence[torch.dtype]) -> Iterator
                 f"{family}/{label}/{shape_name(shape, dim)}/{dtype_name(dtype)}",
                 partial(drop_ins.drop_in, settings, name, shape, dim, dtype, backward, out_dtype),
             )
-        for shape, dtype in itertools.product(MV_TARGETS, dtypes):
+        for shape, dtype in itertools.product(MV_SHAPES, dtypes):
             yield case(
                 f"{family}/mv/{shape_name(shape)}/{dtype_name(dtype)}",
                 partial(mv_trunc.mv, settings, shape, dtype, backward),

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from benchmarks.harness.case import Baseline, Case, Settings, Shape, Target, dtype_name, shape_name
+from benchmarks.harness.peers import is_installed
 from benchmarks.problems import head
 
 # Tokens, width and vocabulary.
@@ -27,6 +28,7 @@ PERCENTAGES = {
 MOST_OVER_COMPILED, LEAST_OVER_TRL, CPU_GAIN = 1.05, 1.05, 2.0
 # The most time as a multiple of the mean loss's.
 SHARES = {"ignored": 0.35, "frozen": 0.75}
+LOG_PROBS_OVER_MEAN = 1.4
 WORKSPACE_BYTES = 1_300_000_000
 
 
@@ -50,24 +52,30 @@ def gpu_cases(settings: Settings) -> Iterator[Case]:
         tokens, width, classes = shape
         # The gradients, and the float32 sum of the weight's.
         peak = WORKSPACE_BYTES + (tokens + classes) * width * dtype.itemsize + classes * width * 4
-        target = Target(best_peer_ratio=1 / MOST_OVER_COMPILED, peak_bytes=peak)
+        target = Target(peer_ratios={"compiled": 1 / MOST_OVER_COMPILED}, peak_bytes=peak)
         mean = _linear(settings, "mean", shape, dtype, target, "eager", "compiled", "liger", "trl")
         yield mean
         for variant, share in SHARES.items():
             yield _linear(
                 settings, variant, shape, dtype, Target(baseline=Baseline(mean.name, share))
             )
-        target = Target(peer_ratios={"trl": LEAST_OVER_TRL})
+        target = Target(baseline=Baseline(mean.name, LOG_PROBS_OVER_MEAN))
+        if is_installed("trl"):
+            target = Target(peer_ratios={"trl": LEAST_OVER_TRL})
         yield _linear(settings, "log_probs", shape, dtype, target, "trl")
     for kind in head.FROM_LOGITS:
         peers = "eager", "compiled", *["trl"] * (kind == "token_log_probs")
-        yield _from_logits(settings, kind, LOGITS, dtype, Target(PERCENTAGES.get(kind)), *peers)
+        target = Target(PERCENTAGES.get(kind))
+        if kind == "divergence_mixed":
+            target = Target(peer_ratios={"compiled": 1.0})
+        yield _from_logits(settings, kind, LOGITS, dtype, target, *peers)
 
 
 def cpu_cases(settings: Settings) -> Iterator[Case]:
     dtypes = torch.float32, torch.bfloat16
     for variant, dtype in itertools.product(("mean", "log_probs"), dtypes):
-        yield _linear(settings, variant, CPU_HEAD, dtype, Target(), "eager")
+        target = Target(peer_ratios={"eager": 1.0})
+        yield _linear(settings, variant, CPU_HEAD, dtype, target, "eager")
     for kind, dtype in itertools.product(head.FROM_LOGITS, dtypes):
-        target = Target(best_peer_ratio=CPU_GAIN)
+        target = Target(peer_ratios={"eager": CPU_GAIN})
         yield _from_logits(settings, kind, CPU_LOGITS, dtype, target, "eager")

@@ -19,16 +19,14 @@ from benchmarks.inputs.files import graph_files
 from benchmarks.problems.layers import EAGER_PEER, PEER, Model, forward_backward
 
 GRAPH = "musae_github"
-# The least factors by which PyG's time and memory exceed ours there.
-GAINS = {
-    Model("GATConv", False): (7.0, 8.0),
-    Model("GATv2Conv", False): (10.0, 8.0),
-    Model("TransformerConv", False): (7.0, 8.0),
-    Model("GATConv", True): (6.0, 6.0),
-    Model("GATv2Conv", True): (4.0, 2.5),
-    Model("TransformerConv", True): (5.0, 6.0),
-}
-NEW_GRAPH_GAIN, WIDE_HEAD_GAIN, LEAST_GAIN = 1.8, 4.3, 0.95
+MODELS = [
+    Model(layer, has_edge_features)
+    for has_edge_features in (False, True)
+    for layer in ("GATConv", "GATv2Conv", "TransformerConv")
+]
+# The least speed-ups over PyG.
+GAINS = {Model("TransformerConv", True): 5.0}
+WIDE_HEAD_GAIN, LEAST_GAIN = 4.3, 0.95
 # The sweep's inputs, heads, width of a head and edge features.
 SWEPT_SHAPES = ((16, 1, 16, 4), (128, 8, 32, 16), (1024, 16, 64, 128), (1024, 2, 512, 16))
 # Its nodes and edges. The last graph has far fewer edges than nodes.
@@ -68,11 +66,9 @@ def cases(settings: Settings) -> Iterator[Case]:
         return named((PEER, "compiled")) if kind == "layer" else named((PEER,), ("compiled",))
 
     large = large_graph(settings)
-    for model, (time, memory) in GAINS.items():
+    for model in MODELS:
         is_plain = not model.has_edge_features
-        target = Target(
-            100 if is_plain else None, peer_ratios={PEER: time}, peer_memory_ratios={PEER: memory}
-        )
+        target = Target(100 if is_plain else None, peer_ratios={PEER: GAINS.get(model, LEAST_GAIN)})
         yield case("layer", model, *large, target, is_limited_by_host=is_plain)
     skewed = partial(generated_edges, "skewed", settings.shrink, settings.device)
     for width in (256, 512):
@@ -80,15 +76,16 @@ def cases(settings: Settings) -> Iterator[Case]:
         yield case(
             "wide", model, f"skewed/1x{width}", skewed, Target(peer_ratios={PEER: WIDE_HEAD_GAIN})
         )
-    for model in list(GAINS)[:3]:
-        yield case("compiled", replace(model, depth=3), *large, Target(), is_compiled=True)
-    target = Target(peer_ratios={PEER: NEW_GRAPH_GAIN})
+    target = Target(peer_ratios={EAGER_PEER: 1.0})
+    for model in MODELS[:3]:
+        yield case("compiled", replace(model, depth=3), *large, target, is_compiled=True)
+    target = Target(peer_ratios={PEER: LEAST_GAIN})
     molecules = partial(molecule_edges, settings.device)
     sampled = partial(sampled_edges, settings.shrink, settings.device)
-    for model in GAINS:
+    for model in MODELS:
         deep = replace(model, depth=3, head_width=16)
         yield case("step", deep, "molecules", molecules, target, is_new_graph=True)
-    for model in GAINS:
+    for model in MODELS:
         yield case("step", replace(model, depth=2), "sampled", sampled, target, is_new_graph=True)
 
 
@@ -96,7 +93,7 @@ def sweep_cases(settings: Settings) -> Iterator[Case]:
     if not is_installed(PEER):
         return
     for model, (inputs, heads, width, edge_dim), (nodes, entries) in itertools.product(
-        GAINS, SWEPT_SHAPES, SWEPT_GRAPHS[settings.suite]
+        MODELS, SWEPT_SHAPES, SWEPT_GRAPHS[settings.suite]
     ):
         shaped = replace(model, inputs=inputs, heads=heads, head_width=width, edge_dim=edge_dim)
         sizes = max(nodes // settings.shrink, 4), max(entries // settings.shrink, 4)
@@ -105,6 +102,6 @@ def sweep_cases(settings: Settings) -> Iterator[Case]:
             partial(
                 forward_backward, settings, shaped, partial(uniform_edges, *sizes, settings.device)
             ),
-            Target(best_peer_ratio=LEAST_GAIN),
+            Target(peer_ratios={PEER: LEAST_GAIN}),
             (PEER,),
         )

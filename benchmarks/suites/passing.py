@@ -51,7 +51,7 @@ def _layer_cases(settings: Settings) -> Iterator[Case]:
         yield Case(
             f"passing/step/{name}/molecules/float32",
             partial(layers, settings, name, molecules, depth=3, is_new_graph=True),
-            Target(best_peer_ratio=MOLECULE_GAIN if is_gpu else LEAST_GAIN),
+            Target(peer_ratios={PEER: MOLECULE_GAIN if is_gpu else LEAST_GAIN}),
             (PEER,),
         )
     for name, (width, nodes, entries) in itertools.product(GAINS, SWEPT):
@@ -59,7 +59,7 @@ def _layer_cases(settings: Settings) -> Iterator[Case]:
         yield Case(
             f"passing/sizes/{name}/{width}/{nodes}_{entries}/float32",
             partial(layers, settings, name, partial(uniform_edges, *sizes, settings.device), width),
-            Target(best_peer_ratio=LEAST_GAIN),
+            Target(peer_ratios={PEER: LEAST_GAIN}),
             (PEER,),
         )
 
@@ -69,7 +69,8 @@ def cases(settings: Settings) -> Iterator[Case]:
     for width, dtype in itertools.product((16, 128, 256), (torch.float32, torch.bfloat16)):
         named = f"passing/aggregate/{{}}/{graph}/{width}/{dtype_name(dtype)}".format
         build = partial(aggregate, settings, source=source, width=width, dtype=dtype)
-        yield Case(named("sum"), partial(build, "sum"), Target(), (SPMM_PEER, "scatter"))
+        target = Target(peer_ratios={SPMM_PEER: 1.0})
+        yield Case(named("sum"), partial(build, "sum"), target, (SPMM_PEER, "scatter"))
         target = Target(baseline=Baseline(named("sum"), MOST_OVER_SUM))
         yield Case(named("max"), partial(build, "max"), target, ("scatter",))
     if is_installed(PEER):

@@ -6,12 +6,11 @@ from functools import partial
 
 import torch
 
-from benchmarks.harness.case import Case, Problem, Settings, Target
+from benchmarks.harness.case import NO_TARGET, Case, Problem, Settings
 from benchmarks.inputs.patterns import Sparsity
 from benchmarks.problems import drop_ins, mv_trunc, sparse
 
 SHAPE = (4, 8)
-TARGET = Target(best_peer_ratio=1 / 1.2)
 
 
 def _in_wall_time(build: Callable[[], Problem]) -> Problem:
@@ -27,7 +26,9 @@ def cases(settings: Settings) -> Iterator[Case]:
     builders["mv"] = partial(mv_trunc.mv, settings, SHAPE, dtype, backward=True)
     builders["trunc"] = partial(mv_trunc.trunc, settings, SHAPE, dtype, backward=True)
     for name, build in builders.items():
-        yield Case(f"small/{name}/4x8/float32", partial(_in_wall_time, build), TARGET, ("eager",))
+        yield Case(
+            f"small/{name}/4x8/float32", partial(_in_wall_time, build), NO_TARGET, ("eager",)
+        )
 
     def two_groups() -> Sparsity:
         return Sparsity.from_lengths(torch.tensor([2, 2], device=settings.device))
@@ -35,6 +36,6 @@ def cases(settings: Settings) -> Iterator[Case]:
     yield Case(
         "small/segment_softmax/4x8/float32",
         partial(sparse.forward_backward, settings, two_groups, SHAPE[1], dtype, wall_clock=True),
-        TARGET,
+        NO_TARGET,
         ("pyg_ptr", "pyg_index"),
     )

@@ -12,7 +12,7 @@ sys.path.append(str(ROOT))
 
 from benchmarks import Case, Settings, Target, list_cases  # noqa: E402
 from benchmarks.harness.case import Baseline  # noqa: E402
-from benchmarks.harness.verdict import judge_baseline, judge_means  # noqa: E402
+from benchmarks.harness.verdict import judged  # noqa: E402
 from benchmarks.reporting import tables  # noqa: E402
 from benchmarks.suites.recorded import SUITES, device_kind, suite_of  # noqa: E402
 
@@ -76,17 +76,44 @@ def test_the_attention_check_notices_each_wrong_result(variant):
         assert problem.error([*results[:i], 1.01 * result, *results[i + 1 :]]) > 1e-4
 
 
-@pytest.mark.parametrize(("seconds", "status"), [(3.2, "PASS"), (3.3, "MISS")])
-def test_a_baseline_allows_for_streamed_bytes(seconds, status):
-    row = {"status": "PASS", "misses": []}
-    judge_baseline(row, Baseline("plain", stream_factor=1.25), seconds, 2.0, stream_seconds=1.0)
-    assert (row["status"], row["of_baseline"]) == (status, seconds / 2)
+@pytest.mark.parametrize(
+    ("target", "status", "unchecked"),
+    [
+        (Target(), "MEASURED", 0),
+        (Target(baseline=Baseline("plain")), "MEASURED", 0),
+        (Target(80, most_us=20, peer_ratios={"eager": 0.5}, peak_bytes=100), "PASS", 0),
+        (Target(baseline=Baseline("plain", 1.5), peer_memory_ratios={"eager": 3}), "PASS", 0),
+        (Target(peer_ratios={"liger": 9, "trl": 9}), "PASS", 2),
+        (Target(81), "MISS", 0),
+        (Target(most_us=19), "MISS", 0),
+        (Target(peer_ratios={"eager": 0.51}), "MISS", 0),
+        (Target(peak_bytes=99), "MISS", 0),
+        (Target(peer_memory_ratios={"eager": 3.1}), "MISS", 0),
+        (Target(baseline=Baseline("plain", 1.4)), "MISS", 0),
+    ],
+)
+def test_only_a_stated_condition_can_be_missed(target, status, unchecked):
+    peers = {"eager": {"median_us": 10, "peak_bytes": 300}, "liger": {"failure": "out of memory"}}
+    row = {"status": "MEASURED", "percent": 80, "of_baseline": 1.5, "peers": peers}
+    row["ours"] = {"median_us": 20, "peak_bytes": 100}
+    verdict = judged(row, target)
+    assert (verdict["status"], len(verdict["unchecked"])) == (status, unchecked)
+    assert judged(row | {"status": "WRONG"}, target)["status"] == "WRONG"
 
 
-def test_a_mean_is_geometric_and_needs_every_case():
-    target = Target(baseline=Baseline("plain", 0.5, mean_of="narrow"))
-    cases = [Case(name, None, target, ()) for name in "ab"]
-    rows = {"a": {"status": "PASS", "of_baseline": 0.2}}
-    assert list(judge_means(cases, rows)) == ["narrow: unchecked, with 1 of 2 cases compared"]
-    rows["b"] = {"status": "PASS", "of_baseline": 0.9}
-    assert list(judge_means(cases, rows)) == ["narrow: geometric mean of 2 is 0.424/0.5 PASS"]
+def test_a_target_names_only_peers_that_run():
+    for suite in ("gpu", "cpu"):
+        for case in list_cases(Settings.for_device("cpu", suite=suite)):
+            named = {*case.target.peer_ratios, *case.target.peer_memory_ratios}
+            assert named <= set(case.peers), case.name
+
+
+@pytest.mark.parametrize(
+    "lengths", ["uniform7/48000000", "powerlaw32", "uniform100/600000", "star"]
+)
+def test_the_segment_cases_are_right(lengths):
+    settings = Settings.for_device("cpu", suite="gpu", shrink=1024)
+    cases = list_cases(settings, [f"^segments/.*/{lengths}/"], dtypes=["float32"])
+    assert len(cases) == 6
+    for problem in map(Case.prepare, cases):
+        assert problem.error(problem.ours()) < 1e-5
