@@ -1,7 +1,8 @@
 """Programs that were exported with release 0.2.0 (commit 248a89b) give what they gave.
 
 `python test_release_0_2.py FOLDER`, run with that release and with `tests/support` on the path,
-wrote the files in `data/release_0_2`.
+wrote the files in `data/release_0_2`. Of the private operators, `schemas.json` keeps only those
+that an exported program can name.
 """
 
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from released import save_program, schemas, signatures, write_table
+from released import save_program, schemas, write_table
 
 import torch_gradops as tg
 from torch_gradops import functions
@@ -94,7 +95,6 @@ def write_files(folder):
     torch.save((inputs, results_and_gradients(module, inputs)), folder / "values.pt")
     texts = {name: str(schema) for name, schema in sorted(schemas().items())}
     write_table(texts, folder / "schemas.json")
-    write_table(signatures(), folder / "signatures.json")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The operators and functions of every release still take what they took."""
+"""Stored programs still find their operators, and the last release's calls still bind."""
 
 import inspect
 import json
@@ -9,25 +9,23 @@ import torch
 from released import schemas, signatures
 
 DATA = Path(__file__).resolve().parent.parent / "data"
-releases = pytest.mark.parametrize("release", ["release_0_2", "release_0_3"])
 
 
 def released(release, name):
     return json.loads((DATA / release / name).read_text())
 
 
-@releases
+@pytest.mark.parametrize("release", ["release_0_2", "release_0_3"])
 def test_schemas_are_backward_compatible(release):
-    """Private operators too, because exported programs name them."""
+    """Of the private operators, only those that an exported program can name."""
     now = schemas()
     for name, old in released(release, "schemas.json").items():
         assert now[name].is_backward_compatible_with(torch._C.parse_schema(old)), name
 
 
-@releases
-def test_functions_only_gain_optional_arguments(release):
+def test_functions_only_gain_optional_arguments():
     now = signatures()
-    for name, old in released(release, "signatures.json").items():
+    for name, old in released("release_0_3", "signatures.json").items():
         if name == "causal_lm_loss":
             # It keeps the logits unless it is asked not to.
             old = [[*p[:2], "False"] if p[0] == "inplace_backward" else p for p in old]
