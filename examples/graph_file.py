@@ -97,7 +97,7 @@ def _classes(y: Array, is_used: Array) -> Array:
 
 
 def _read(path: Path) -> dict[str, Array]:
-    with np.lib.npyio.NpzFile(path) as file:
+    with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
         arrays = {key: file[key] for key in KEYS if key in file}
         if "format" in file:
             matrix = importlib.import_module("scipy.sparse").load_npz(path)
@@ -121,7 +121,7 @@ def _checked(file: Mapping[str, Array]) -> dict[str, Array]:
     if data.dtype.kind not in "biuf" or len(data) != entries or not np.isfinite(data).all():
         raise ValueError(f"x_data must hold a finite number for each of {entries} x_indices")
     masks = {name: _mask(name, file[name], nodes) for name in MASKS}
-    y = _classes(file["y"], np.stack([*masks.values()]).any(0))
+    y = _classes(file["y"], np.logical_or.reduce([*masks.values()]))
     return arrays | masks | {"x_shape": shape, "x_data": data.astype(np.float32), "y": y}
 
 

@@ -68,7 +68,7 @@ def _is_data(value: object) -> bool:
 # What a message calls an annotation, and a test that is as lenient as an operator's schema.
 Kind = tuple[str, Callable[[object], bool]]
 _KINDS: dict[object, Kind] = {
-    Tensor: ("a tensor", torch.is_tensor),
+    Tensor: ("a tensor", lambda value: isinstance(value, Tensor)),
     NoneType: ("None", lambda value: value is None),
     int: ("an int", _is_int),
     float: ("a float", _is_number),

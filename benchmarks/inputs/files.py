@@ -27,7 +27,7 @@ def _matrix_market(path: Path) -> Any:
 
 def _npz(path: Path) -> Any:
     sparse = importlib.import_module("scipy.sparse")
-    with np.lib.npyio.NpzFile(path) as file:
+    with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
         if "format" in file:
             matrix = sparse.load_npz(path)
         else:
