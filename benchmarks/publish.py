@@ -36,13 +36,10 @@ def main() -> None:
         for suite in fresh:
             shutil.copyfile(folder / f"{suite}.json", RESULTS / f"{suite}.json")
 
-    paths = [str(path) for path in sorted(RESULTS.glob("*.json"))]
-    tables.main([str(DOCS / "benchmarks.md"), *paths])
-    plot.main([str(RESULTS / "gpu_sweep.json"), str(DOCS / "sweep.png")])
-    models = RESULTS / "gpu_model.json"
-    # A run without PyG has no layers to draw.
-    if chart.layer_rows(tables.load([models])[models.stem]):
-        chart.main([str(DOCS / "speed.png"), str(models)])
+    files, page = tables.load(sorted(RESULTS.glob("*.json"))), DOCS / "benchmarks.md"
+    page.write_text(tables.rewritten(page.read_text(encoding="utf-8"), files), encoding="utf-8")
+    plot.save(files["gpu_sweep"], DOCS / "sweep.png")
+    chart.save(files["gpu_model"], DOCS / "speed.png")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,5 @@
 """Draw the README's chart: the time and memory of converted layers beside PyG's."""
 
-import argparse
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -48,23 +46,11 @@ def draw(rows: Mapping[str, Row], title: str) -> Figure:
     return figure
 
 
-def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.chart", description=__doc__)
-    parser.add_argument("output", type=Path, metavar="OUT.png")
-    parser.add_argument(
-        "results", type=Path, nargs="+", metavar="RESULTS.json", help="a later file's row wins"
-    )
-    args = parser.parse_args(argv)
-    rows: dict[str, Row] = {}
-    machines: dict[str, str] = {}
-    for path in args.results:
-        results = json.loads(path.read_text())
-        run, found = results["run"], layer_rows(results)
-        rows |= found
-        machines |= dict.fromkeys(found, f"{run['device']}, torch {run['versions']['torch']}")
-    wrong = [name for name, row in rows.items() if row["status"] in ("FAIL", "WRONG")]
-    if wrong or not rows:
-        parser.error(f"the files have no right result for {', '.join(wrong) or 'any layer/ case'}")
-    graphs = " and ".join(sorted({name.split("/")[2] for name in rows}))
-    title = f"One layer on {graphs}, forward and backward in float32\n"
-    draw(rows, title + " and ".join(sorted(set(machines.values())))).savefig(args.output, dpi=110)
+def save(results: Mapping[str, Any], output: Path) -> None:
+    # A run without PyG has no layers to draw.
+    if rows := layer_rows(results):
+        run = results["run"]
+        graphs = " and ".join(sorted({name.split("/")[2] for name in rows}))
+        title = f"One layer on {graphs}, forward and backward in float32\n"
+        title += f"{run['device']}, torch {run['versions']['torch']}"
+        draw(rows, title).savefig(output, dpi=110)

@@ -1,9 +1,9 @@
 """Plot the sweeps in a results file: percentage of the limit against width or inner extent."""
 
-import argparse
 import collections
-import json
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -51,14 +51,7 @@ def draw(panels: Panels, title: str) -> Figure:
     return figure
 
 
-def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.plot", description=__doc__)
-    parser.add_argument("results", type=Path, nargs="+", metavar="RESULTS.json")
-    parser.add_argument("output", type=Path, metavar="OUT.png")
-    args = parser.parse_args(argv)
-    files = [json.loads(path.read_text()) for path in args.results]
-    panels = collect([row for file in files for row in file["rows"]])
-    if not panels:
-        parser.error("the results have no sweep; run the benchmarks with --filter ^sweep/")
-    run = files[0]["run"]
-    draw(panels, f"{run['device']}, torch {run['versions']['torch']}").savefig(args.output, dpi=110)
+def save(results: Mapping[str, Any], output: Path) -> None:
+    run = results["run"]
+    title = f"{run['device']}, torch {run['versions']['torch']}"
+    draw(collect(results["rows"]), title).savefig(output, dpi=110)

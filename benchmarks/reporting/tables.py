@@ -2,13 +2,13 @@
 
 The text between `<!-- results: REGEX; show: FIELD, ... -->` and `<!-- end -->` becomes a table of
 the cases whose names match. A name is `FILE:CASE`; groups named `row…` and `column…` say where the
-case goes. A field is `time`, `memory`, `limit`, `relative` (the time over the baseline case's),
-`peer` (the fastest one's name), `best` (the speed-up over it), PEER (the speed-up over the fastest
-peer whose name starts so) or `PEER memory`. With `; below: RATIO` last, only cases with a smaller
-speed-up are shown. `<!-- machines -->` lists the files.
+case goes, and one named `row_case` is put into words. A field is `time`, `memory`, `limit`,
+`relative` (the time over the baseline case's), `peer` (the fastest one's name), `best` (the
+speed-up over it), PEER (the speed-up over the fastest peer whose name starts so) or `PEER memory`.
+With `; below: RATIO` last, only cases with a smaller speed-up are shown. `<!-- machines -->` lists
+the files.
 """
 
-import argparse
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,6 +18,7 @@ from typing import Any
 from benchmarks.harness.memory import format_bytes
 from benchmarks.harness.peers import PEER_NAMES
 from benchmarks.harness.verdict import Row
+from benchmarks.reporting.descriptions import describe
 
 # The contents of results files, by their names without the suffix.
 Files = Mapping[str, Mapping[str, Any]]
@@ -138,6 +139,8 @@ def table(rows: Mapping[str, Row], cases: str, fields: Sequence[str]) -> str:
     for name, row in rows.items():
         if match := re.fullmatch(cases, name):
             groups = match.groupdict()
+            if "row_case" in groups:
+                groups["row_case"] = describe(groups["row_case"])
             line, column = (
                 " ".join(text for group, text in groups.items() if text and group.startswith(side))
                 for side in ("row", "column")
@@ -162,7 +165,7 @@ def machines(files: Files) -> str:
         run = file["run"]
         bandwidth = run["copy_bytes_per_second"]
         device = run["device"] + (f", copy {bandwidth / 1e12:.2f} TB/s" if bandwidth else "")
-        key = device, run["versions"]["torch"], run.get("commit") or "unknown"
+        key = device, run["versions"]["torch"], run["commit"]
         suites.setdefault(key, []).append(f"`{name}`")
     lines = ([", ".join(names), *key] for key, names in suites.items())
     return _markdown(["suites", "device", "PyTorch", "commit"], lines, "---")
@@ -180,12 +183,3 @@ def rewritten(page: str, files: Files) -> str:
         return marker["start"] + table(shown, marker["cases"], fields)
 
     return MACHINES.sub(lambda _: machines(files), RESULTS.sub(section, page))
-
-
-def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.tables", description=__doc__)
-    parser.add_argument("page", type=Path)
-    parser.add_argument("results", type=Path, nargs="+")
-    args = parser.parse_args(argv)
-    page = rewritten(args.page.read_text(encoding="utf-8"), load(args.results))
-    args.page.write_text(page, encoding="utf-8")

@@ -14,6 +14,7 @@ from benchmarks import Case, Settings, Target, list_cases  # noqa: E402
 from benchmarks.harness.case import Baseline  # noqa: E402
 from benchmarks.harness.verdict import judged  # noqa: E402
 from benchmarks.reporting import tables  # noqa: E402
+from benchmarks.reporting.descriptions import describe  # noqa: E402
 from benchmarks.suites.recorded import SUITES, device_kind, suite_of  # noqa: E402
 
 PAGE = (ROOT / "docs" / "benchmarks.md").read_text(encoding="utf-8")
@@ -36,6 +37,17 @@ def test_each_suite_has_its_file(files):
     for suite, file in files.items():
         assert file["run"]["commit"]
         assert {suite_of(row["name"], device_kind(suite)) for row in file["rows"]} == {suite}
+
+
+def test_every_recorded_case_can_be_put_into_words(files):
+    names = [row["name"] for file in files.values() for row in file["rows"]]
+    for kind in ("gpu", "cpu"):
+        cases = list_cases(Settings.for_device("cpu", suite=kind))
+        names += [case.name for case in cases if suite_of(case.name, kind)]
+    assert len(set(map(describe, names))) == len(set(names))
+    assert describe("passing/sizes/GINConv/16/3000_30000/float32") == (
+        "a converted `GINConv` of width 16 on 3,000 nodes and 30,000 edges, float32"
+    )
 
 
 def test_a_table_gives_the_speed_up_over_the_fastest_peer_of_that_name():
