@@ -16,6 +16,7 @@ SUITES = {
         r"sparse/(grad/(csr|segment|coo)|(forward|equal_indices|columns|other_pattern)/csr"
         r"|unsorted)/.*/(float32|bfloat16)"
     ),
+    "gpu_segments": r"segments/",
     "gpu_building": r"building/",
     "gpu_product": r"product/",
     "gpu_dense": r"dense/|strided/softmax_grad/.*/(float32|bfloat16)",
