@@ -240,7 +240,6 @@ SAMPLES = [
     Sample("softmax_divergence_grad", "r rd rd", lambda g, u, s, t: (u, s, t.detach())),
     Sample("_build_pattern", "", lambda g: building(g, g.row, False, 2, False)),
     Sample("_build_pattern", "", lambda g: building(g, g.ptr, True, None, True)),
-    Sample("_group_entries", "", lambda g: (g.row, g.col, g.rows)),
     Sample("_sddmm", "rhd chd", lambda g, a, b: (a, b, g.pattern.tensors)),
     Sample("_spmm", "eh chd", lambda g, w, x: (w, x, g.pattern.tensors)),
     Sample("_edge_dots", "rhd ed", lambda g, q, features: (q, features, edge_rows(g, q.shape[-2]))),

@@ -159,7 +159,6 @@ OPERATORS = (
     Operator("softmax_csr_grad", traceable=False),
     # Patterns
     Operator("_build_pattern", Batching.SHARED_PATTERN),
-    Operator("_group_entries"),
     Operator("_prepare_plan", traceable=False),
     Operator("_seal", traceable=False),
     Operator("_unseal", traceable=False),

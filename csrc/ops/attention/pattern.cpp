@@ -4,7 +4,6 @@
 #include <ATen/ops/searchsorted.h>
 #include <c10/util/accumulate.h>
 
-#include "ops/framework/operators.h"
 #include "ops/framework/tensor_views.h"
 #include "ops/index/build_pattern.h"
 #include "ops/segment/sort.h"
@@ -13,13 +12,6 @@ namespace gradops {
 namespace {
 
 constexpr size_t kSideArrays = 3;
-
-// Entry e is (lines[e], partners[e]), in any order.
-std::tuple<Tensor, Tensor, Tensor> group_entries(const Tensor& lines, const Tensor& partners,
-                                                 c10::SymInt count) {
-  const auto [keys, order] = sort_index(lines, count);
-  return {offsets_of_sorted(keys.squeeze(0), count), partners.index_select(0, order), order};
-}
 
 std::tuple<Tensor, Tensor, Tensor> other_side(const Pattern& side, const c10::SymInt& columns) {
   const Tensor& offsets = side.offsets();
@@ -39,7 +31,8 @@ std::tuple<Tensor, Tensor, Tensor> other_side(const Pattern& side, const c10::Sy
       "offsets", "must rise from 0 to the number of entries");
   const Tensor each = at::arange(c10::Scalar(side.entries()), offsets.options());
   const Tensor row = at::searchsorted(offsets, each, each.scalar_type() == at::kInt, true).sub(1);
-  return group_entries(side.partners(), row, columns);
+  const auto [keys, order] = sort_index(side.partners(), columns);
+  return {offsets_of_sorted(keys.squeeze(0), columns), row.index_select(0, order), order};
 }
 
 }  // namespace
@@ -168,13 +161,6 @@ Dropout PatternCall::dropout(double p, const Tensor& seeds) {
   if (p == 0) return {};
   return {held_.emplace_back(seeds.contiguous()).const_data_ptr<int64_t>(),
           static_cast<uint64_t>(p * 0x1p32), p < 1 ? 1 / (1 - p) : 0};
-}
-
-TORCH_LIBRARY_FRAGMENT(gradops, library) {
-  define_composite(
-      library,
-      "_group_entries(Tensor lines, Tensor partners, SymInt count) -> (Tensor, Tensor, Tensor)",
-      group_entries);
 }
 
 }  // namespace gradops
