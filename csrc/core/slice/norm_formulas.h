@@ -45,7 +45,7 @@ struct NormalisedRow {
   V inverse_deviation;
 
   GRADOPS_INLINE NormalisedRow(V mean_square, A eps)
-      : inverse_deviation(1 / M::sqrt(mean_square + eps)) {}
+      : inverse_deviation(M::inverse_root(mean_square + eps)) {}
   GRADOPS_INLINE V unit(V centred) const { return centred * inverse_deviation; }
 };
 

@@ -66,6 +66,7 @@ struct Math {
     for (int i = 0; i < N; ++i) x[i] = std::sqrt(x[i]);
     return x;
   }
+  static GRADOPS_INLINE Value inverse_root(Value x) { return 1 / sqrt(x); }
 
   static GRADOPS_INLINE Value exp(Value x) {
     if (is_moderate(x)) return Exponential<Math>(x, kExp).normal_value();

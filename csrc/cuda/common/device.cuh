@@ -155,6 +155,25 @@ __device__ __forceinline__ void wait_for_copies() {
 #endif
 }
 
+// Copies may also be waited for in batches, which end in order.
+__device__ __forceinline__ void end_batch_of_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+template <int kLater>
+__device__ __forceinline__ void wait_for_all_batches_but() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(kLater) : "memory");
+#else
+  asm volatile("" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void prefetch_to_l2(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
 // Clusters came with Hopper. No plan has one where the code is built for anything older.
 __device__ __forceinline__ void cluster_arrive() {
 #if __CUDA_ARCH__ >= 900

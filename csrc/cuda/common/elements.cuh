@@ -44,6 +44,12 @@ struct Math {
     return b > a || b != b ? b : a;
   }
   static GRADOPS_INLINE Value sqrt(Value x) { return std::sqrt(x); }
+  static GRADOPS_INLINE Value inverse_root(Value x) {
+#ifdef __CUDA_ARCH__
+    if constexpr (kApproximate) return rsqrtf(x);
+#endif
+    return 1 / std::sqrt(x);
+  }
 
   // For x = element - maximum. The approximation's error grows with |x|, but no faster than the
   // error that rounding x has already caused.

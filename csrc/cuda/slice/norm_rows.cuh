@@ -2,278 +2,169 @@
 // each thread keeps its columns, and with them their weights and their sums.
 #pragma once
 
-#include "core/slice/norm_formulas.h"
-#include "cuda/common/team.cuh"
+#include "cuda/slice/norm_columns.cuh"
 
 namespace gradops::cuda {
 
-constexpr int kMostNormThreads = 512, kNormPacks = 2;
-
-struct NormPlan {
-  NormGradView view;  // the forward pass leaves its own members null
-  int team_size;      // a power of two up to a warp, or else the block
-  int64_t teams;
-  int rows_ahead;  // of a team, that are fetched into L2
-  // [sets, column_sums(), width], with a set for each team or, of small teams, for each warp
-  void* sums;
-  int64_t sets;
-};
-
-template <class T>
-__device__ __forceinline__ Acc<T> column_value(ColumnOperand operand, int64_t column, Acc<T> absent,
-                                               Acc<T> offset) {
-  if (operand.data == nullptr) return absent;
-  return offset + (operand.wide ? static_cast<const Acc<T>*>(operand.data)[column]
-                                : widen(static_cast<const T*>(operand.data)[column]));
-}
-
-// A thread's columns, where its team's registers hold a whole row. `visit` gets the number of a
-// pack.
-template <class T>
-class HeldColumns {
+// Turns sums over a thread's columns into means over the row, in every thread of its team. The
+// whole block must call it.
+template <class A>
+class RowMeans {
  public:
-  using A = Acc<T>;
-  static constexpr int N = kPackSize<T>;
-  static constexpr bool kHoldsRows = true;
-
-  __device__ __forceinline__ HeldColumns(const NormPlan& plan, const Team& team)
-      : view_(plan.view), first_(team.rank * N), step_(team.size * N), width_(view_.width) {
-    for_each([&](int k) {
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        weights_[k][i] = column_value<T>(view_.weight, column(k) + i, 1, view_.weight_offset);
-        biases_[k][i] = column_value<T>(view_.bias, column(k) + i, 0, 0);
-      }
-    });
+  __device__ __forceinline__ RowMeans(const NormPlan& plan, int team)
+      : team_size_(plan.team_size), inverse_width_(A{1} / plan.view.width) {
+    const int warps = team_size_ / kWarp,
+              own = lane_index() & ((1 << (32 - __clz(max(warps, 1) - 1))) - 1);
+    source_ = own < warps ? team * warps + own : -1;
   }
 
-  template <class Visitor>
-  __device__ __forceinline__ void for_each(Visitor visit) const {
+  template <int kCount>
+  __device__ __forceinline__ void operator()(A (&sums)[kCount]) {
+    struct alignas(4 * sizeof(A)) Sums {
+      A of[kCount];
+    };
+    const auto add_lanes = [&](int distance) {
 #pragma unroll
-    for (int k = 0; k < kNormPacks; ++k) {
-      if (column(k) < width_) visit(k);
+      for (A& sum : sums) sum = add_rounded(sum, __shfl_xor_sync(kFullWarp, sum, distance));
+    };
+    int left = team_size_;
+    if (team_size_ > kWarp) {
+#pragma unroll
+      for (int distance = 1; distance < kWarp; distance *= 2) add_lanes(distance);
+      // Successive calls take turns between two buffers, which spares a barrier after the reads.
+      Sums* const by_warp = shared_memory<Sums>() + (side_ ^= kMostNormThreads / kWarp);
+      Sums own;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) own.of[i] = sums[i];
+      if (lane_index() == 0) by_warp[warp_index()] = own;
+      __syncthreads();
+      const Sums found = source_ >= 0 ? by_warp[source_] : Sums{};
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) sums[i] = found.of[i];
+      left = team_size_ / kWarp;
     }
-  }
-  __device__ __forceinline__ int column(int k) const { return first_ + k * step_; }
-  __device__ __forceinline__ A weight(int k, int i) const { return weights_[k][i]; }
-  __device__ __forceinline__ A bias(int k, int i) const { return biases_[k][i]; }
-
-  class Row {
-   public:
-    __device__ __forceinline__ Row(const HeldColumns& columns, const T* row) {
-      columns.for_each([&](int k) { packs_[k] = load_pack<N>(row + columns.column(k)); });
-    }
-    __device__ __forceinline__ A get(int k, int i) const { return packs_[k].get(i); }
-
-   private:
-    Pack<T, N> packs_[kNormPacks];
-  };
-
-  __device__ __forceinline__ void prefetch(const T* row) const {
-    for_each([&](int k) { asm volatile("prefetch.global.L2 [%0];" ::"l"(row + column(k))); });
-  }
-
-  __device__ __forceinline__ void add(const NormPlan&, int kind, int k, int i, A term) {
-    sums_[kind][k][i] += term;
-  }
-  // The whole warp must call this.
-  __device__ __forceinline__ void write_sums(const NormPlan& plan, int most_kinds) {
-    const int kinds = view_.column_sums();
-    const int64_t set = plan.team_size > kWarp
-                            ? blockIdx.x
-                            : int64_t{blockIdx.x} * (blockDim.x / kWarp) + warp_index();
-#pragma unroll
-    for (int kind = 0; kind < most_kinds; ++kind) {
-      if (kind >= kinds) continue;
 #pragma unroll 1
-      for (int distance = plan.team_size; distance < kWarp; distance *= 2) {
+    for (int distance = 1; distance < left; distance *= 2) add_lanes(distance);
 #pragma unroll
-        for (auto& pack : sums_[kind]) {
-#pragma unroll
-          for (A& sum : pack) sum += __shfl_xor_sync(kFullWarp, sum, distance);
-        }
-      }
-      if (lane_index() >= plan.team_size) continue;
-      A* const to = static_cast<A*>(plan.sums) + (set * kinds + kind) * width_;
-      for_each([&](int k) {
-#pragma unroll
-        for (int i = 0; i < N; ++i) to[column(k) + i] = sums_[kind][k][i];
-      });
-    }
+    for (A& sum : sums) sum *= inverse_width_;
   }
 
  private:
-  const NormGradView& view_;
-  const int first_, step_, width_;
-  A weights_[kNormPacks][N], biases_[kNormPacks][N], sums_[2][kNormPacks][N] = {};
+  const int team_size_;
+  const A inverse_width_;
+  int source_, side_ = 0;
 };
 
-// The same for a block and a row of any length and alignment, which is read again in each pass.
-// The sums are kept in the block's set, which starts as zeros.
-template <class T>
-class StreamedColumns {
- public:
+// A layer norm measures a row from its first element, so that a large mean rounds nothing away. The
+// variance is then a difference of two means, which can lose as many bits as the width has. Only
+// bfloat16 has that many to spare, and only in a row that is held. Others find the mean first.
+template <class T, template <class, bool> class ColumnsOf, bool kCentres>
+constexpr bool kFindsMeanFirst =
+    kCentres && !(std::is_same_v<T, BFloat16> && ColumnsOf<T, false>::kHoldsRows);
+
+template <class T, template <class, bool> class ColumnsOf, bool kCentres, bool kIsGradient>
+__global__ void __launch_bounds__(kMostNormThreads,
+                                  kIsGradient || sizeof(T) == 8 ||
+                                          (sizeof(T) == 2 &&
+                                           kFindsMeanFirst<T, ColumnsOf, kCentres>)
+                                      ? 1
+                                      : 2) norm_rows_kernel(const __grid_constant__ NormPlan plan) {
   using A = Acc<T>;
-  static constexpr int N = 1;
-  static constexpr bool kHoldsRows = false;
-
-  __device__ __forceinline__ StreamedColumns(const NormPlan& plan, const Team&)
-      : view_(plan.view) {}
-
-  template <class Visitor>
-  __device__ __forceinline__ void for_each(Visitor visit) const {
-#pragma unroll 4
-    for (int64_t k = threadIdx.x; k < view_.width; k += blockDim.x) visit(k);
-  }
-  __device__ __forceinline__ int64_t column(int64_t k) const { return k; }
-  __device__ __forceinline__ A weight(int64_t k, int) const {
-    return column_value<T>(view_.weight, k, 1, view_.weight_offset);
-  }
-  __device__ __forceinline__ A bias(int64_t k, int) const {
-    return column_value<T>(view_.bias, k, 0, 0);
-  }
-
-  class Row {
-   public:
-    __device__ __forceinline__ Row(const StreamedColumns&, const T* row) : row_(row) {}
-    __device__ __forceinline__ A get(int64_t k, int) const { return widen(row_[k]); }
-
-   private:
-    const T* const row_;
-  };
-
-  __device__ __forceinline__ void prefetch(const T*) const {}
-  __device__ __forceinline__ void add(const NormPlan& plan, int kind, int64_t k, int, A term) {
-    const int kinds = view_.column_sums();
-    if (kind < kinds)
-      static_cast<A*>(plan.sums)[(int64_t{blockIdx.x} * kinds + kind) * view_.width + k] += term;
-  }
-  __device__ __forceinline__ void write_sums(const NormPlan&, int) {}
-
- private:
-  const NormGradView& view_;
-};
-
-// Leaves the means over the row in every thread of the team.
-template <class A, int kCount>
-__device__ __forceinline__ void to_means(A (&sums)[kCount], const Team& team, A inverse_width) {
-  __shared__ A by_warp[kCount][kMostNormThreads / kWarp];
-  const auto add_lanes = [&](int lanes) {
-#pragma unroll
-    for (int distance = 1; distance < kWarp; distance *= 2) {
-#pragma unroll
-      for (A& sum : sums) {
-        if (distance < lanes) sum = add_rounded(sum, __shfl_xor_sync(kFullWarp, sum, distance));
-      }
-    }
-  };
-  add_lanes(team.size);
-  if (team.size > kWarp) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (lane_index() == 0) by_warp[i][warp_index()] = sums[i];
-    }
-    __syncthreads();
-    constexpr int kWarps = kMostNormThreads / kWarp;
-    const int warp = lane_index() % kWarps;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) sums[i] = warp * kWarp < team.size ? by_warp[i][warp] : 0;
-    __syncthreads();
-    add_lanes(kWarps);
-  }
-#pragma unroll
-  for (A& sum : sums) sum *= inverse_width;
-}
-
-template <class T, class Columns, bool kCentres, bool kIsGradient>
-__global__ void __launch_bounds__(kMostNormThreads, kIsGradient || sizeof(T) == 8 ? 1 : 2)
-    norm_rows_kernel(const __grid_constant__ NormPlan plan) {
-  using A = Acc<T>;
-  using Row = typename Columns::Row;
+  using Columns = ColumnsOf<T, kIsGradient>;
   constexpr int N = Columns::N;
+  enum Sum { kSquares, kProducts = kIsGradient, kPulled = kProducts + (kIsGradient && kCentres) };
+  constexpr bool kCorrectsMean = kCentres && !kFindsMeanFirst<T, ColumnsOf, kCentres>;
+  constexpr int kRest = kPulled + kCorrectsMean;
+
   const NormGradView& view = plan.view;
-  const bool is_small = Columns::kHoldsRows && plan.team_size <= kWarp;
-  const Team team = is_small ? Team::of(plan.team_size, 1) : Team::whole_block();
-  const int64_t block_first = int64_t{blockIdx.x} * (blockDim.x / team.size);
-  const int own_team = threadIdx.x / team.size;
-  Columns columns(plan, team);
-  const auto for_each_element = [&](auto visit) {
-    columns.for_each([&](auto k) {
-#pragma unroll
-      for (int i = 0; i < N; ++i) visit(k, i);
-    });
-  };
-  const A inverse_width = A{1} / view.width, eps = view.eps;
-  const T *const xs = static_cast<const T*>(view.x), *const grads =
-                                                         static_cast<const T*>(view.grad);
+  const int teams = blockDim.x / plan.team_size, team = threadIdx.x / plan.team_size;
+  const int64_t block_first = int64_t{blockIdx.x} * teams,
+                first = smaller(block_first + team, view.rows - 1);
+  int left = plan.rounds + (block_first + team < plan.longer_teams);
+  const RowCursor<T> rows{static_cast<const T*>(view.x) + first * view.x_pitch,
+                          static_cast<const T*>(view.grad) + first * view.grad_pitch, left};
+  T* result = static_cast<T*>(view.result) + first * view.width;
+  Columns columns(plan, threadIdx.x - team * plan.team_size, rows);
+  RowMeans<A> to_means(plan, team);
+  const A eps = view.eps;
 
 #pragma unroll 1
-  for (int64_t first = block_first; first < view.rows; first += plan.teams) {
-    // A team past the last row repeats it for the sake of its warp's shuffles, and keeps nothing.
-    const bool is_real = first + own_team < view.rows;
-    const int64_t row = smaller(first + own_team, view.rows - 1);
-    const Row x(columns, xs + row * view.x_pitch);
-    const Row grad(columns, kIsGradient ? grads + row * view.grad_pitch : xs + row * view.x_pitch);
-    if (const int64_t later = row + plan.rows_ahead * plan.teams;
-        later > row && later < view.rows) {
-      columns.prefetch(xs + later * view.x_pitch);
-      if constexpr (kIsGradient) columns.prefetch(grads + later * view.grad_pitch);
-    }
-    A mean = 0;
-    if constexpr (kCentres) {
-      // Beside the first element, a large mean does not round the sum's terms away.
-      const A origin = widen(xs[row * view.x_pitch]);
-      A sums[1] = {};
-      for_each_element([&](auto k, int i) { sums[0] += x.get(k, i) - origin; });
-      to_means(sums, team, inverse_width);
-      mean = origin + sums[0];
-    }
-    const auto centred = [&](auto k, int i) { return kCentres ? x.get(k, i) - mean : x.get(k, i); };
+  for (int round = plan.rounds + (block_first < plan.longer_teams); round > 0; --round) {
+    [[maybe_unused]] A mean = columns.begin_row();
+    const auto centred = [&](auto k, int i) {
+      return kCentres ? columns.x(k, i) - mean : columns.x(k, i);
+    };
+    const auto add_up = [&](auto& sums, auto add_terms) {
+      constexpr int kCount = sizeof(sums) / sizeof(A);
+      columns.for_each([&](auto k) {
+        A parts[kCount] = {};
+#pragma unroll
+        for (int i = 0; i < N; ++i) add_terms(parts, k, i);
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) sums[i] += columns.has(k) ? parts[i] : 0;
+      });
+    };
     const auto write = [&](auto element) {
       columns.for_each([&](auto k) {
         A values[N];
 #pragma unroll
         for (int i = 0; i < N; ++i) values[i] = element(k, i);
-        if (view.result != nullptr)
-          store_pack(static_cast<T*>(view.result) + row * view.width + columns.column(k),
-                     Pack<T, N>::from(values));
+        if (view.result != nullptr && columns.has(k))
+          store_pack(pinned(result) + columns.column(k), Pack<T, N>::from(values));
       });
+      result += plan.result_step;
     };
 
-    A sums[kIsGradient ? 2 + kCentres : 1] = {};
-    for_each_element([&](auto k, int i) {
-      sums[0] += centred(k, i) * centred(k, i);
+    if constexpr (kFindsMeanFirst<T, ColumnsOf, kCentres>) {
+      A rest[1] = {};
+      add_up(rest, [&](A* parts, auto k, int i) { parts[0] += centred(k, i); });
+      to_means(rest);
+      mean += rest[0];
+    }
+    A sums[kRest + 1] = {};
+    add_up(sums, [&](A* parts, auto k, int i) {
+      parts[kSquares] += centred(k, i) * centred(k, i);
+      if constexpr (kCorrectsMean) parts[kRest] += centred(k, i);
       if constexpr (kIsGradient) {
-        const A pulled = grad.get(k, i) * columns.weight(k, i);
-        sums[1] += pulled * centred(k, i);
-        if constexpr (kCentres) sums[2] += pulled;
+        const A pulled = columns.grad(k, i) * columns.weight(k, i);
+        parts[kProducts] += pulled * centred(k, i);
+        if constexpr (kCentres) parts[kPulled] += pulled;
       }
     });
-    to_means(sums, team, inverse_width);
-    if (!is_real) continue;
+    columns.fetch_later_row();
+    to_means(sums);
+    if constexpr (kCorrectsMean) {
+      mean += sums[kRest];
+      sums[kSquares] -= sums[kRest] * sums[kRest];
+      if constexpr (kIsGradient) sums[kProducts] -= sums[kRest] * sums[kPulled];
+    }
+    if (left-- <= 0) continue;
     if constexpr (kIsGradient) {
-      const NormalisedRowGrad<Math<T>> normalised(sums[0], eps, kCentres ? sums[1 + kCentres] : 0,
-                                                  sums[1]);
+      const NormalisedRowGrad<Math<T>> normalised(sums[kSquares], eps, kCentres ? sums[kPulled] : 0,
+                                                  sums[kProducts]);
       write([&](auto k, int i) {
-        const A unit = normalised.unit(centred(k, i)), own = grad.get(k, i);
-        columns.add(plan, 0, k, i, own * unit);
-        if constexpr (kCentres) columns.add(plan, 1, k, i, own);
+        const A unit = normalised.unit(centred(k, i)), own = columns.grad(k, i);
+        columns.add(0, k, i, own * unit);
+        if constexpr (kCentres) columns.add(1, k, i, own);
         return normalised.gradient(own * columns.weight(k, i), unit);
       });
     } else {
-      const NormalisedRow<Math<T>> normalised(sums[0], eps);
+      const NormalisedRow<Math<T>> normalised(sums[kSquares], eps);
       write([&](auto k, int i) {
         const A scaled = normalised.unit(centred(k, i)) * columns.weight(k, i);
         return kCentres ? scaled + columns.bias(k, i) : scaled;
       });
     }
   }
-  if constexpr (kIsGradient) columns.write_sums(plan, 1 + kCentres);
+  if constexpr (kIsGradient) {
+    let_next_kernel_start();
+    columns.template write_sums<1 + kCentres>(team, teams);
+  }
 }
 
-constexpr int kFinishedColumns = 8, kFinishThreads = 512;
+constexpr int kFinishedColumns = 32, kFinishThreads = 512;
 
-// A block adds up the sets of a few columns.
+// A block adds up what every block of the first kernel found for a few columns.
 template <class T>
 __global__ void __launch_bounds__(kFinishThreads)
     finish_columns_kernel(const __grid_constant__ NormPlan plan) {
@@ -287,12 +178,23 @@ __global__ void __launch_bounds__(kFinishThreads)
   const bool exists = column < view.width && to.data != nullptr;
   wait_for_previous_kernel();
   A sum = 0;
-#pragma unroll 8
-  for (int64_t set = walker; exists && set < plan.sets; set += kWalkers)
-    sum += static_cast<const A*>(plan.sums)[(set * gridDim.y + blockIdx.y) * view.width + column];
+  constexpr int kAtOnce = 10;
+  for (int64_t first = walker; exists && first < plan.blocks; first += kAtOnce * kWalkers) {
+    A found[kAtOnce] = {};
+#pragma unroll
+    for (int k = 0; k < kAtOnce; ++k) {
+      const int64_t block = first + k * kWalkers;
+      if (block < plan.blocks)
+        found[k] = static_cast<const A*>(
+            plan.sums)[(block * gridDim.y + blockIdx.y) * view.width + column];
+    }
+#pragma unroll
+    for (const A each : found) sum += each;
+  }
   parts[walker][own] = sum;
   __syncthreads();
   if (walker != 0 || !exists) return;
+#pragma unroll
   for (int other = 1; other < kWalkers; ++other) sum += parts[other][own];
   to.wide ? narrow(sum, static_cast<A*>(to.data)[column])
           : narrow(sum, static_cast<T*>(to.data)[column]);
