@@ -63,7 +63,7 @@ def cuda_without_clusters(cuda):
 def as_if_large():
     """Small groups of entries take the CUDA kernels that are meant for millions."""
     with (
-        threshold("solo_most_waves", 0),
+        threshold("tile_least_blocks", 0),
         threshold("grid_sort_most_blocks", 0),
         threshold("table_least_entries", 0),
     ):

@@ -91,10 +91,10 @@ FAULTS = {
         ),
         Fault(
             "a lost tile carry",
-            "cuda/segment/segment_exchange.cuh",
-            "span.last - span.first + 1, row_of",
-            "span.last - span.first, row_of",
-            "segment/test_segment_tiles.py",
+            "cuda/segment/tiles.cuh",
+            "last / size - first_piece + 1",
+            "last / size - first_piece",
+            "segment/test_segment_cuda.py",
         ),
         Fault(
             "a lost piece",

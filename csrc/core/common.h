@@ -123,7 +123,7 @@ struct IndexArray {
   GRADOPS_INLINE int64_t operator[](int64_t i) const {
     return wide ? static_cast<const int64_t*>(data)[i] : static_cast<const int32_t*>(data)[i];
   }
-  IndexArray from(int64_t i) const {
+  GRADOPS_INLINE IndexArray from(int64_t i) const {
     return {static_cast<const char*>(data) + i * (wide ? 8 : 4), wide};
   }
 };

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from errors import raises
-from helpers import LAYOUTS, forward_backward, kernels_of, ops, randn, upstream
+from helpers import LAYOUTS, forward_backward, ops, randn, upstream
 from loss_oracles import assert_within
 
 import torch_gradops as tg
@@ -78,7 +78,7 @@ LENGTHS = {
     "medium": lambda: torch.randint(65, (400,)),
     "long": lambda: torch.randint(3000, (12,)),
     "skewed": lambda: (4 * torch.rand(2000) ** (-1 / 1.1) - 4).clamp_max(20000).long(),
-    "around_stretches": lambda: torch.tensor(
+    "around_powers_of_two": lambda: torch.tensor(
         [0, 4096, 4097, 0, 0, 4095, 8193, 1, 511, 513, 129, 0]
     ),
 }
@@ -100,17 +100,9 @@ def test_a_huge_group_among_many(device, heads, shuffles):
 
 
 @pytest.mark.parametrize("mean", [2, 32])
-def test_warps_take_batches_of_many_groups(cuda, mean):
+def test_millions_of_groups(cuda, mean):
     counts = torch.randint(2 * mean + 1, (3_000_000 // mean * 8,))
     check_groups(randn((counts.sum(),), cuda), counts)
-
-
-@pytest.mark.parametrize("heads", [1, 3, 8, 32])
-def test_short_groups_with_a_few_too_long_for_a_lane(cuda, dtype, heads):
-    counts = torch.randint(7, (3001,))
-    counts[[0, 100, 101, 300, 500, -1]] = torch.tensor([0, 32, 17, 33, 5000, 9])
-    counts[640:704] = 32
-    check_groups(randn((counts.sum(), heads), cuda, dtype), counts)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: layout.__name__)
@@ -121,11 +113,6 @@ def test_layouts_and_dims_of_groups(device, layout):
     ptr = F.pad(counts.cumsum(0), (1, 0)).to(device, torch.int32)
     moved = tg.segment_logsumexp(layout(src.movedim(0, 1)), ptr=ptr, dim=-2)
     torch.testing.assert_close(moved.movedim(1, 0), tg.segment_logsumexp(src, ptr=ptr))
-
-
-def test_a_long_group_is_cut(cuda):
-    src, ptr = randn((20000,), cuda), torch.tensor([0, 5, 20000], device=cuda)
-    assert "cut_groups_kernel" in kernels_of(lambda: tg.segment_logsumexp(src, ptr=ptr))
 
 
 def test_empty_and_masked_groups(device, dtype):

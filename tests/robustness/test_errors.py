@@ -211,7 +211,7 @@ def test_column_out_of_range_on_cpu(column):
         "torch_gradops.segment_softmax(src, ptr=ints(0, 2**32 + 3, 6))",
         "torch_gradops.segment_softmax(src, ptr=ints(*[0] * 999, 2, *[0] * 999, 6))",
         "torch_gradops.segment_softmax(src, ints(0, 1, 9, 1, 0, 2), num_nodes=3)",
-        "set_to('solo_most_waves', 0); torch_gradops.segment_softmax(src, ptr=ints(0, 4, 2, 6))",
+        "torch_gradops.segment_reduce(src, ptr=ints(0, 4, 2, 6))",
         "set_to('table_least_entries', 0); "
         "torch_gradops.segment_softmax(src, ints(0, 1, 9, 1, 0, 2), num_nodes=3)",
     ],
@@ -222,7 +222,7 @@ def test_column_out_of_range_on_cpu(column):
         "ptr_beyond_32_bits",
         "ptr_that_a_search_passes_by",
         "index_past_the_sort",
-        "decreasing_ptr_as_if_large",
+        "decreasing_ptr_of_a_reduction",
         "index_past_the_table",
     ],
 )

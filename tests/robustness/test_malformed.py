@@ -356,7 +356,6 @@ out, stats = ops.sparse_attention(q, k, v, bias, arrays)
 torch.cuda.synchronize()
 print("ready", flush=True)
 """
-BAD_ORDER = "arrays[2][200] = 2**30; ops._edge_softmax(bias, arrays, False)"
 CUDA_CASES = {
     "column_under_a_strided_grad": (
         "ops.softmax_csr_grad(torch.rand(3, 4).cuda(), csr(ints(0, 1, 2, 3), ints(0, 2**30, 1)))"
@@ -369,8 +368,7 @@ CUDA_CASES = {
     "unchecked_index": "tg.Pattern.from_coo(ints(0, 3), ints(0, 1), (3, 3), check=False)",
     "unchecked_offsets": "tg.Pattern.from_csr(ints(0, 9, 2), ints(0, 1), (2, 2**20), check=False)",
     "pattern_offsets": "arrays[0][8] = 2**30; ops.sparse_attention(q, k, v, bias, arrays)",
-    "pattern_order": BAD_ORDER,
-    "order_as_if_large": "ops._exchange_threshold('solo_most_waves', 0); " + BAD_ORDER,
+    "pattern_order": "arrays[2][200] = 2**30; ops._edge_softmax(bias, arrays, False)",
     "pattern_partners_in_backward": (
         "arrays[4][200] = 2**30; ops.sparse_attention_grad(out, q, k, v, bias, out, stats, arrays)"
     ),

@@ -1,42 +1,38 @@
 """Rows placed against the edges of the segment engine's tiles."""
 
-import itertools
-
 import pytest
 import torch
-from helpers import check_segments, offset, randn, threshold, traced, unchanged
-from patterns import DISTRIBUTIONS, segments, uniform_lengths
+from helpers import check_segments, randn, traced
+from patterns import DISTRIBUTIONS, segments
 
 import torch_gradops as tg
-
-WIDEST_CPU_VECTOR = 16
 
 pytestmark = pytest.mark.usefixtures("as_if_large")
 all_heads = pytest.mark.parametrize("heads", [1, 2, 3, 5, 8, 9, 32, 33, 64, 70])
 
 
 def geometry(heads, device, dtype=torch.float32):
-    """How the engine cuts contiguous values. A CPU has no bands, and vectors for chunks."""
+    """How the engine cuts contiguous values."""
     with traced() as facts:
         tg.segment_softmax(randn((2, heads), device, dtype), ptr=segments([2], device)[0])
-    return {"band_entries": facts["tile_entries"], "chunk_entries": WIDEST_CPU_VECTOR, **facts}
+    return facts
 
 
 def check(
-    lengths, heads, device, dtype=torch.float32, label="", index_dtype=torch.int64, read_twice=False
+    lengths, heads, device, dtype=torch.float32, label="", index_dtype=torch.int64, has_long=False
 ):
     ptr, index = segments(lengths, device, index_dtype)
     with traced() as facts:
         check_segments(randn((len(index), heads), device, dtype), index, label, ptr=ptr)
-    assert facts["tile_entries"] == geometry(heads, device, dtype)["tile_entries"]
-    assert facts["read_twice"] == read_twice
+    if device.type == "cpu":
+        assert facts["tile_entries"] == geometry(heads, device, dtype)["tile_entries"]
+        assert facts["has_long_group"] == has_long
 
 
 @all_heads
 def test_rows_ending_around_tile_edges(device, dtype, heads):
-    sizes = geometry(heads, device, dtype)
-    edges = sorted({sizes["tile_entries"], sizes["band_entries"]})
-    for size, shift in itertools.product(edges, (-1, 0, 1)):
+    size = geometry(heads, device, dtype)["tile_entries"]
+    for shift in (-1, 0, 1):
         ends = torch.tensor([0, 5, size + shift, 2 * size + shift, 2 * size + 9, 5 * size + shift])
         check(ends.diff(), heads, device, dtype, f"size={size} shift={shift}")
 
@@ -44,9 +40,8 @@ def test_rows_ending_around_tile_edges(device, dtype, heads):
 @all_heads
 def test_short_overhangs(device, heads):
     """A row that begins `reach` entries before each edge, and one that ends as far after it."""
-    sizes = geometry(heads, device)
-    tile, chunk = sizes["tile_entries"], sizes["chunk_entries"]
-    reaches = {1, 2, chunk - 1, chunk, chunk + 1, 31, 32, 33, 64, 65, 128, 129, 257}
+    tile = geometry(heads, device)["tile_entries"]
+    reaches = {1, 2, 15, 16, 17, 31, 32, 33, 64, 65, 128, 129, 257}
     ends = [0]
     for i, reach in enumerate(sorted(r for r in reaches if r < tile // 2)):
         first, second = (2 * i + 1) * tile, (2 * i + 2) * tile
@@ -55,11 +50,10 @@ def test_short_overhangs(device, heads):
 
 
 @all_heads
-def test_equal_rows_around_a_threads_share(device, heads):
-    sizes = geometry(heads, device)
-    chunk = sizes["chunk_entries"]
-    for length in sorted({1, 2, chunk - 1, chunk, chunk + 1, 32, sizes["band_entries"]}):
-        check([length] * (2 * sizes["tile_entries"] // length + 2), heads, device, label=length)
+def test_equal_rows_around_a_vector(device, heads):
+    tile = geometry(heads, device)["tile_entries"]
+    for length in (1, 2, 15, 16, 17, 32, tile):
+        check([length] * (2 * tile // length + 2), heads, device, label=length)
 
 
 @all_heads
@@ -76,41 +70,21 @@ def test_long_runs_of_empty_rows(device, heads):
 def test_adjacent_very_long_rows(device, heads):
     for dtype in (torch.bfloat16, torch.float32, torch.float64):
         sizes = geometry(heads, device, dtype)
-        tile, limit = sizes["tile_entries"], sizes["most_read_once"]
+        tile, limit = sizes["tile_entries"], sizes["most_whole_entries"]
         # Rows on both sides of the limit, from a tile's edge and then not, then some far longer.
         lengths = [limit - tile, limit, limit + 1, limit - tile, limit - 1, limit, 0, 2]
         lengths += [3 * limit + 5, 2 * limit, 1, limit + tile, 3 * tile]
         if device.type == "cpu":
             lengths = [3, limit + 1, limit, 0, 2]
-        check(lengths, heads, device, dtype, read_twice=True)
+        check(lengths, heads, device, dtype, has_long=True)
 
 
 @pytest.mark.parametrize("heads", [1, 3])
-def test_only_rows_past_the_limit_are_read_twice(device, heads):
-    most = geometry(heads, device)["most_read_once"]
+def test_only_rows_past_the_limit_are_long(device, heads):
+    most = geometry(heads, device)["most_whole_entries"]
     check([most, 0, most - 1, 1], heads, device)
-    check([most + 1, 1], heads, device, read_twice=True)
-    check([most - 1, most, most + 1, 0, 2 * most + 1, 1], heads, device, read_twice=True)
-
-
-@pytest.mark.parametrize(
-    ("heads", "dtype", "arrange", "aligned"),
-    [
-        (1, torch.float32, unchanged, True),
-        (1, torch.bfloat16, unchanged, True),
-        (8, torch.float32, unchanged, True),
-        (8, torch.bfloat16, unchanged, True),
-        (1, torch.float32, offset, False),
-        (3, torch.bfloat16, unchanged, False),
-        (33, torch.float32, unchanged, False),
-        (1, torch.float64, unchanged, False),
-    ],
-)
-def test_aligned_values_take_the_lean_kernels(cuda, heads, dtype, arrange, aligned):
-    ptr, index = segments([3, 40, 0, 7], cuda)
-    with traced() as facts:
-        tg.segment_softmax(arrange(randn((len(index), heads), cuda, dtype)), ptr=ptr)
-    assert (facts["aligned"], facts["one_head"]) == (aligned, aligned and heads == 1)
+    check([most + 1, 1], heads, device, has_long=True)
+    check([most - 1, most, most + 1, 0, 2 * most + 1, 1], heads, device, has_long=True)
 
 
 @pytest.mark.parametrize(("heads", "num_nodes"), [(1, 9), (8, 9), (17, 9), (1, None)])
@@ -120,21 +94,6 @@ def test_which_calls_take_the_table(device, heads, num_nodes):
         check_segments(randn((100, heads), device), index, num_nodes=num_nodes)
     in_table = (heads, num_nodes) == (1, 9) if device.type == "cuda" else heads <= 16
     assert ("table" in facts, "tile_entries" in facts) == (in_table, not in_table)
-
-
-@pytest.mark.parametrize("heads", [1, 8, 33])
-def test_tiles_that_give_up_waiting_give_the_same_bits(cuda, heads):
-    ptr, index = segments(uniform_lengths(2**12, 300), cuda)
-    src = randn((len(index), heads), cuda)
-    grad, out = randn(src.shape, cuda, mean=1.0), tg.segment_softmax(src, ptr=ptr)
-    for call in (
-        lambda: tg.segment_softmax(src, ptr=ptr),
-        lambda: torch.ops.gradops.segment_softmax_grad(grad, out, ptr),
-    ):
-        expected = call()
-        with threshold("most_polls", 0), traced() as facts:
-            assert torch.equal(call(), expected)
-        assert facts["gave_up"] > 0
 
 
 def test_every_short_length_and_head_count(device, dtype):

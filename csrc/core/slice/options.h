@@ -11,6 +11,7 @@ struct FormulaOptions {
   double min_norm = 0;         // a smaller norm is replaced by this constant
   bool adds_min_norm = false;  // use sqrt(norm² + min_norm²) instead
   bool safe = false;           // a slice that is all -inf has probability 0
+  bool averages = false;       // a sum is divided by its number of terms
   // Of a smoothed label: the probability that its own class keeps, and what every class gets.
   double label_share = 1, class_share = 0;
   // What a row's log-sum-exp and its entropy count for in a gradient.

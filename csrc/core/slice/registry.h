@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "core/slice/divergence_formulas.h"
+#include "core/slice/group_formulas.h"
 #include "core/slice/token_formulas.h"
 
 namespace gradops {
@@ -15,6 +16,7 @@ enum FormulaUse : uint8_t {
   kWidening = 4,   // CUDA slices, from 16-bit inputs to a float32 result
   kNarrowing = 8,  // CUDA slices, from float32 inputs to a 16-bit result
   kOnGroups = 16,  // segments, with operands that have one value for each group
+  kOnTiles = 32,   // the same on CUDA alone
 };
 
 // clang-format off
@@ -29,6 +31,9 @@ enum FormulaUse : uint8_t {
   X(SpreadSum,            kOnSegments)                            \
   X(LogSumExp,            kOnSlices | kOnGroups)                  \
   X(LogSumExpGrad,        kOnSlices | kOnGroups)                  \
+  X(GroupSum,             kOnTiles)                               \
+  X(GroupExtreme,         kOnTiles)                               \
+  X(GroupShare,           kOnTiles)                               \
   X(CrossEntropy,         kOnSlices)                              \
   X(SmoothedCrossEntropy, kOnSlices)                              \
   X(CrossEntropyGrad,     kOnSlices)                              \

@@ -7,18 +7,11 @@
 
 namespace gradops {
 
-// Both devices record:
-//   tile_entries     entries in a tile
-//   most_read_once   the longest group, beginning on a tile's edge, that is read only once
-//   read_twice       1 if some group was too long for that
-// CUDA also records:
-//   band_entries, chunk_entries   entries for each warp, and for each thread
-//   aligned, one_head             which variant of the kernel ran
-//   gave_up                       tiles that stopped waiting for others, and were visited again
-// A run in a table records only `table`. Solo tiles record `solo`, `aligned`, and the entries of a
-// tile, a band and a chunk.
+// Both devices record `tile_entries`, the entries in a tile, and `most_whole_entries`, the longest
+// group that is not shared between tasks. The CPU records `has_long_group`, and CUDA the other
+// sizes of its plan. A run in a table records only `table`.
 struct SegmentTrace {
-  bool on = false;  // CUDA calls then wait for the device; not safe with concurrent calls
+  bool on = false;  // not safe with concurrent calls
   std::map<std::string, int64_t> facts;
 };
 

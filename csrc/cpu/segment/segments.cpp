@@ -198,8 +198,8 @@ void run(const SegmentView& view) {
   for (const LongGroup group : long_groups) run_long_group(view, group, kernels);
   if (segment_trace.on) {
     segment_trace.facts = {{"tile_entries", kTaskElements / columns},
-                           {"most_read_once", kMostWholeElements / columns},
-                           {"read_twice", !long_groups.empty()}};
+                           {"most_whole_entries", kMostWholeElements / columns},
+                           {"has_long_group", !long_groups.empty()}};
   }
 }
 

@@ -53,6 +53,7 @@ Card ask_card() {
   Card card;
   card.multiprocessors = attribute(cudaDevAttrMultiProcessorCount);
   card.l2_bytes = attribute(cudaDevAttrL2CacheSize);
+  card.multiprocessor_shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
   card.shared_bytes =
       std::min(attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin), kMostSharedBytes);
   card.built_for = architecture_of(kernel);

@@ -13,6 +13,7 @@ struct Card {
   // The architecture of the code that runs, as in sm_90, or 0 if there is none. Code for an older
   // card runs on a newer one too, but without the newer instructions.
   int built_for = 0;
+  int multiprocessor_shared_bytes = 0;
 
   bool is_served() const { return built_for > 0; }
   bool multiplies_bfloat16() const { return built_for >= 80; }

@@ -1,6 +1,5 @@
 // From a view to its kernels. The larger engines have a source file for each element type, so that
 // they build in parallel.
-#include "core/slice/registry.h"
 #include "cuda/common/engines.h"
 
 namespace gradops::cuda {
@@ -8,7 +7,7 @@ namespace gradops::cuda {
 template <class T>
 void run_slices(const SliceView& view, Context& context);
 template <class T>
-void run_segments(const SegmentView& view, Context& context);
+void run_tiles(const SegmentView& view, Context& context);
 template <class T>
 void run_product(const SddmmView& view, Context& context);
 template <class T>
@@ -16,8 +15,6 @@ void run_product(const SpmmView& view, Context& context);
 template <class T>
 void run_product(const DropoutFactorsView& view, Context& context);
 void run_in_table(const SegmentView& view, Context& context);
-void run_by_groups(const SegmentView& view, Context& context);
-bool try_solo_tiles(const SegmentView& view, Context& context);
 
 void run(const SliceView& view, Context& context) {
   const bool widens = size_of(view.input_type) < size_of(view.result_type);
@@ -26,11 +23,9 @@ void run(const SliceView& view, Context& context) {
 }
 
 void run(const SegmentView& view, Context& context) {
-  if (traits_of(view.values.formula).is_one_way()) return run_by_groups(view, context);
   if (view.by_index.index.data != nullptr) return run_in_table(view, context);
-  if (try_solo_tiles(view, context)) return;
   with_dtype(view.values.input_type,
-             [&](auto element) { run_segments<decltype(element)>(view, context); });
+             [&](auto element) { run_tiles<decltype(element)>(view, context); });
 }
 
 void run(const SddmmView& view, Context& context) {

@@ -13,9 +13,10 @@ constexpr int kWarp = 32;
   X(most_shared_kb, 99)           /* for a block, if the card has as much */                       \
   X(row_round_threads, 1024)      /* the largest block that works on part of a row */              \
   /* Segments. */                                                                                  \
-  X(most_polls, 4096)             /* before a tile gives up waiting for others */                  \
-  X(solo_most_waves, 1)           /* of blocks; a larger input takes the tiles that cooperate */   \
-  X(solo_least_threads, 256)      /* for a block, which has more where one wave needs that */      \
+  X(tile_kb, 0)                   /* of shared memory, up to 46; 0 suits it to the card */         \
+  X(tile_least_blocks, 4)         /* for each multiprocessor, before tiles grow */                 \
+  X(tile_most_pieces, 2048)       /* that all long groups are reduced in */                        \
+  X(tile_most_channels, 32)       /* of segment_reduce; more take the pattern engine */            \
   X(grid_sort_most_blocks, 1024)  /* if the card runs as many at once; more take CUB's sort */     \
   /* An unsorted index, summed in a table instead of being sorted. */                              \
   X(table_least_entries, 1 << 20)                                                                  \

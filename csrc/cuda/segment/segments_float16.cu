@@ -1,7 +1,7 @@
-#include "cuda/segment/segments.cuh"
+#include "cuda/segment/tiles.cuh"
 
 namespace gradops::cuda {
 
-template void run_segments<Float16>(const SegmentView& view, Context& context);
+template void run_tiles<Float16>(const SegmentView& view, Context& context);
 
 }  // namespace gradops::cuda

@@ -6,6 +6,7 @@
 #include "ops/attention/plans.h"
 #include "ops/framework/plain_backward.h"
 #include "ops/framework/tensor_views.h"
+#include "ops/message/tiled_reduction.h"
 
 namespace gradops {
 namespace {
@@ -190,6 +191,10 @@ Aggregated fused_aggregate(const Checks& check, const Aggregation& call) {
     if (has_work(results.statistics)) results.statistics.fill_(1);
     return results;
   }
+  if (suits_tiles(call, x)) {
+    reduce_in_tiles(call, results);
+    return results;
+  }
   MessageCall view(call, x);
   Lines lines = call.by_entry ? rows_over_entries(pattern) : pattern.lines(x.size(-2));
   if (call.by_entry) lines.partners = lines.order;
@@ -222,6 +227,10 @@ ByPart fused_aggregate_gradients(const Checks& check, const Aggregation& call,
     for (const Tensor& each : grads) {
       if (each.defined()) each.zero_();
     }
+    return grads;
+  }
+  if (wanted == positions(kPartX) && suits_tiles(call, grad)) {
+    share_in_tiles(call, upstream, grads[kPartX]);
     return grads;
   }
 

@@ -48,11 +48,14 @@ class SegmentValues {
  public:
   SegmentValues(Formula formula, const FormulaOptions& options, const Tensor& a, const Tensor& b,
                 const Tensor& result, int64_t dim)
-      : view{{formula, options, dtype_of(a), dtype_of(a)}}, dim_(dim) {
+      : view{{formula, options}}, dim_(dim) {
+    const Tensor& model = a.defined() ? a : result;
     SliceView& values = view.values;
-    values.outer = c10::multiply_integers(a.sizes().slice(0, dim));
-    values.length = a.size(dim);
-    values.inner = c10::multiply_integers(a.sizes().slice(dim + 1));
+    values.input_type = values.result_type = dtype_of(model);
+    values.slice_input_type = accumulation_type(values.input_type);
+    values.outer = c10::multiply_integers(model.sizes().slice(0, dim));
+    values.length = model.size(dim);
+    values.inner = c10::multiply_integers(model.sizes().slice(dim + 1));
     values.a = operand(a);
     values.b = operand(b);
     values.result = operand(result);

@@ -1,0 +1,210 @@
+// Lists a tile's whole groups in shared memory, and sorts them into classes by length.
+#pragma once
+
+#include "cuda/segment/tile_edges.cuh"
+
+namespace gradops::cuda {
+
+// It starts as zeros.
+struct ClassCounts {
+  int found[kClasses];
+  int starts_by_warp[kTileWarps];
+};
+
+// The groups of one class, in an order that varies from run to run and changes no result.
+struct ClassQueue {
+  int first, step;  // in bytes of shared memory
+  int count;
+
+  __device__ __forceinline__ uint16_t& operator[](int rank) const {
+    return *in_shared<uint16_t>(first + rank * step);
+  }
+};
+
+// Bit k says that the key of entry `first + k * kWarp` is above the one before it, or is the very
+// first. Only the entries below `end` count.
+template <int kCount>
+__device__ __forceinline__ unsigned starts_among_keys(const KeyGroups& groups, int64_t first,
+                                                      int64_t end, bool& valid) {
+  const int left = smaller(end - first, kCount * kWarp);
+  unsigned starts = 0;
+#pragma unroll 1
+  for (int d = 0; d < groups.dims; ++d) {
+    const IndexArray keys = groups.keys.from(d * groups.dim_stride + first);
+    int64_t key[kCount] = {}, previous[kCount] = {-(left > 0)};
+#pragma unroll
+    for (int k = 0; k < kCount; ++k) {
+      if (k * kWarp >= left) continue;
+      key[k] = keys[k * kWarp];
+      if (k > 0 || first > 0) previous[k] = keys[k * kWarp - 1];
+    }
+    const uint64_t extent = groups.extent[d];
+    unsigned rises = 0, falls = 0;
+#pragma unroll
+    for (int k = 0; k < kCount; ++k) {
+      valid &= static_cast<uint64_t>(key[k]) < extent;
+      if (previous[k] < key[k]) rises |= 1U << k;
+      if (previous[k] > key[k]) falls |= 1U << k;
+    }
+    valid &= (falls & ~starts) == 0;
+    starts |= rises;
+  }
+  return starts;
+}
+
+// The whole block must call every method.
+//
+// Two neighbouring classes fill one queue from its two ends. The first queue has room for all the
+// groups, and each later one for as many as its lengths allow.
+template <bool kKeepsEmpty>
+class TileGroups {
+ public:
+  // From the address `memory` on, for up to `most` groups of `length` entries in all.
+  __device__ __forceinline__ TileGroups(const TilePlan& plan, ClassCounts& counts, int memory,
+                                        int most, int length)
+      : plan_(plan),
+        counts_(counts),
+        starts_(in_shared<uint16_t>(memory)),
+        queues_(memory + 2 * (most + 2 - most % 2)),
+        most_(most),
+        length_(length) {
+    const int size_class = min(lane_index(), kClasses - 1), is_odd = size_class % 2;
+    const int queues_before = (size_class + 1) / 2;
+    // length / 8 + length / 32 + ...
+    const int later = length / 6 - (length / 6 >> 2 * max(queues_before - 1, 0));
+    first_of_class_ =
+        queues_ + 2 * (queues_before == 0 ? 0 : most + later + queues_before - is_odd);
+  }
+
+  static __device__ __forceinline__ int bytes(int most, int length) {
+    return (most + 5) * kBytesPerGroup + length / 3;
+  }
+
+  // These two return false in a thread that meets malformed indices. The entries are counted from
+  // `begin`.
+  __device__ __forceinline__ bool read_offsets(IndexArray offsets, int64_t begin) const {
+    constexpr int kAtOnce = 8;
+    if (threadIdx.x == 0 && most_ > kAtOnce * kTileThreads) prefetch(offsets);
+    const int words = offsets.wide ? 2 : 1;
+    bool valid = true;
+#pragma unroll 1
+    for (int of_warp = warp_index() * kWarp; of_warp < most_; of_warp += kAtOnce * kTileThreads) {
+      const int first = of_warp + lane_index();
+      // The next group's thread checks the high word of this one's end.
+      unsigned low[kAtOnce], end[kAtOnce];
+      int high[kAtOnce];
+#pragma unroll
+      for (int k = 0; k < kAtOnce; ++k) {
+        const int* own = static_cast<const int*>(offsets.data) +
+                         unsigned(min(first + k * kTileThreads, most_ - 1) * words);
+        low[k] = own[0], end[k] = own[words];
+        high[k] = offsets.wide ? own[1] : 0;
+      }
+#pragma unroll
+      for (int k = 0; k < kAtOnce; ++k) {
+        const int group = first + k * kTileThreads;
+        if (of_warp + k * kTileThreads >= most_) break;
+        const uint64_t start = (uint64_t(high[k]) << 32 | low[k]) - begin;
+        const unsigned length = end[k] - low[k];
+        valid &= start <= unsigned(length_) && length <= length_ - unsigned(start);
+        if (group < most_) starts_[group] = start;
+        enqueue(group, valid && group < most_ ? int(length) : -1);
+      }
+    }
+    if (threadIdx.x == 0) starts_[most_] = length_;
+    return valid;
+  }
+
+  // Reads every key of the tile, also those of other tiles' groups, so that all are checked.
+  __device__ __forceinline__ bool read_keys(int64_t first, int64_t begin) const {
+    const KeyGroups& keys = plan_.keys;
+    const int entries = most_;
+    if (threadIdx.x < keys.dims) prefetch(keys.keys.from(threadIdx.x * keys.dim_stride + first));
+    constexpr int kAtOnce = 8;
+    auto* const words = in_shared<unsigned>(queues_);
+    const int all_words = (entries + kWarp - 1) / kWarp,
+              each = (all_words + kTileWarps - 1) / kTileWarps, lane = lane_index();
+    const int first_word = warp_index() * each, end_word = min(first_word + each, all_words);
+    bool valid = true;
+    int found = 0;
+    const int lead = larger(first - begin, -entries);
+#pragma unroll 1
+    for (int word = first_word; word < end_word; word += kAtOnce) {
+      const unsigned starts = starts_among_keys<kAtOnce>(
+          keys, first + word * kWarp + lane, first + min(entries, end_word * kWarp), valid);
+#pragma unroll 1
+      for (int k = 0; k < min(kAtOnce, end_word - word); ++k) {
+        const unsigned start = lead + (word + k) * kWarp + lane;
+        const unsigned bits = __ballot_sync(kFullWarp, (starts >> k & 1) != 0 && start < length_);
+        if (lane == 0) words[word + k] = bits;
+        found += __popc(bits);
+      }
+    }
+    if (lane == 0) counts_.starts_by_warp[warp_index()] = found;
+    __syncthreads();
+    int next = 0, count = 0;
+#pragma unroll
+    for (int warp = 0; warp < kTileWarps; ++warp) {
+      if (warp == warp_index()) next = count;
+      count += counts_.starts_by_warp[warp];
+    }
+#pragma unroll 1
+    for (int word = first_word; word < end_word; ++word) {
+      const unsigned bits = words[word];
+      if ((bits >> lane & 1) != 0)
+        starts_[next + __popc(bits & ((1U << lane) - 1))] = lead + word * kWarp + lane;
+      next += __popc(bits);
+    }
+    if (threadIdx.x == 0) starts_[count] = length_;
+    __syncthreads();
+#pragma unroll 1
+    for (int of_warp = warp_index() * kWarp; of_warp < count; of_warp += kTileThreads)
+      enqueue(of_warp + lane, of_warp + lane < count ? length(of_warp + lane) : -1);
+    return valid;
+  }
+
+  // The rest come after a barrier. Bit c says that class c has groups.
+  __device__ __forceinline__ unsigned classes() const {
+    return __ballot_sync(kFullWarp, lane_index() < kClasses && counts_.found[lane_index()] > 0);
+  }
+  __device__ __forceinline__ ClassQueue queue(int size_class) const {
+    return {__shfl_sync(kFullWarp, first_of_class_, size_class), size_class % 2 == 0 ? 2 : -2,
+            counts_.found[size_class]};
+  }
+  __device__ __forceinline__ int start(int group) const { return starts_[group]; }
+  __device__ __forceinline__ int length(int group) const {
+    return starts_[group + 1] - starts_[group];
+  }
+
+ private:
+  __device__ __forceinline__ void prefetch(IndexArray indices) const {
+    prefetch_run(indices.data, most_ * (indices.wide ? 8 : 4));
+  }
+
+  // A negative length stands for no group.
+  __device__ __forceinline__ void enqueue(int group, int length) const {
+    const int bits = 32 - __clz(max(length, 1 << kLeastHeldBits) - 1);
+    const int size_class =
+        min(bits - kLeastHeldBits, plan_.warp_class) + (length > plan_.most_warp_entries);
+    const int first = __shfl_sync(kFullWarp, first_of_class_, size_class);
+    const bool is_real = length >= (kKeepsEmpty ? 0 : 1);
+    // One lane speaks for all of a class, because atomics on one address take turns.
+    const unsigned peers = __match_any_sync(kFullWarp, is_real ? size_class : -1);
+    int rank = __popc(peers & ((1U << lane_index()) - 1));
+    const int base =
+        is_real && rank == 0 ? atomicAdd(&counts_.found[size_class], __popc(peers)) : 0;
+    rank += __shfl_sync(kFullWarp, base, __ffs(peers) - 1);
+    // Overlapping groups, which some thread is about to report, must not overrun a queue.
+    const int at = first + (size_class % 2 == 0 ? 2 * rank : -2 * rank);
+    if (is_real && unsigned(at - queues_) < 2 * most_ + length_ / 3 + 12)
+      *in_shared<uint16_t>(at) = group;
+  }
+
+  const TilePlan& plan_;
+  ClassCounts& counts_;
+  uint16_t* const starts_;
+  const int queues_, most_, length_;
+  int first_of_class_;  // lane c has that of class c
+};
+
+}  // namespace gradops::cuda
