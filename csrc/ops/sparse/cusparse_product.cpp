@@ -121,7 +121,10 @@ void multiply(const Pattern& pattern, const SpmmView& view, cudaDataType type) {
     size_t bytes = 0;
     call(cusparseSpMV_bufferSize, *fresh, &bytes);
     fresh->space = c10::cuda::CUDACachingAllocator::get()->allocate(std::max<size_t>(bytes, 1));
+    // This call came with CUDA 12.4. Without it, cuSPARSE cuts the rows anew for each product.
+#if CUSPARSE_VERSION >= 12300
     call(cusparseSpMV_preprocess, *fresh, fresh->space.get());
+#endif
     if (slot.may_keep()) slot.keep(fresh);
     prepared = fresh.get();
   }
