@@ -34,7 +34,7 @@ wheel:
 
 # It goes on without the first part where PyG does not import.
 demo: build
-	@$(BOOTSTRAP) pyg
+	@$(BOOTSTRAP) demo
 	-@$(RUN) examples/gcn.py
 	@$(RUN) examples/gat.py --epochs 200
 	@$(RUN) -m benchmarks.demo
@@ -43,7 +43,7 @@ test: build
 	@$(BOOTSTRAP) test
 	$(RUN) -m pytest $(ARGS)
 
-# Builds and installs the last commit three times.
+# Builds the last commit four times, and installs each build in a new environment with a PyTorch.
 test-install: build
 	@$(BOOTSTRAP) test install peers
 	GRADOPS_TEST_INSTALL=1 $(RUN) -m pytest tests/integration/test_packaging.py $(ARGS)

@@ -2,24 +2,18 @@
 
 import logging
 import os
-import site
 import sys
 from pathlib import Path
 
 from setuptools import setup
 
 sys.path.insert(0, str(Path("tools").absolute()))
-# pip hides the installed packages from a build, but only the installed PyTorch can load its result.
-sys.path += site.getsitepackages()
 # On import PyTorch warns that there is no GPU, which the build says better.
 logging.disable(logging.WARNING)
 try:
     from building import command, machine
 except ModuleNotFoundError as error:
-    sys.exit(
-        f"torch_gradops: {error}. Install PyTorch first. If it is installed, let the build see it: "
-        "pip install setuptools ninja && pip install --no-build-isolation <source>"
-    )
+    sys.exit(f"torch_gradops: {error}. A build without pip's isolation needs PyTorch installed")
 logging.disable(logging.NOTSET)
 
 machine.check_platform()
@@ -28,6 +22,7 @@ options = {"bdist_wheel": {"py_limited_api": "cp310"}}
 if os.environ.get("GRADOPS_TAG_VERSION") == "1":
     options["egg_info"] = {"tag_build": machine.version_tag(bool(architectures))}
 setup(
+    install_requires=[machine.torch_requirement(bool(architectures))],
     ext_modules=[command.library(architectures)],
     cmdclass={"build_ext": command.BuildLibrary},
     options=options,

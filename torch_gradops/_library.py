@@ -13,7 +13,7 @@ from torch_gradops._arguments import guard_floats
 
 REBUILD = (
     "rebuild it from its source folder or URL: "
-    "pip install --no-build-isolation --force-reinstall --no-deps --no-cache-dir <source>"
+    "pip install --force-reinstall --no-deps --no-cache-dir <source>"
 )
 
 

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import venv
 from pathlib import Path
 
 import pytest
@@ -15,12 +16,13 @@ from helpers import ROOT, ops, run_python
 import torch_gradops as tg
 
 PACKAGE = Path(tg.__file__).parent
+TESTED_TORCH = "2.11.0"
 installs = pytest.mark.skipif(
     not os.environ.get("GRADOPS_TEST_INSTALL"), reason="builds for minutes; run `make test-install`"
 )
 TRAINING_STEP = """
 import pathlib, torch, torch_gradops as tg
-assert pathlib.Path(tg.__file__).parent == pathlib.Path.cwd() / "site" / "torch_gradops"
+assert pathlib.Path(tg.__file__).is_relative_to(pathlib.Path.cwd())
 assert pathlib.Path(tg.__file__).with_name("py.typed").exists()
 from torch_geometric.nn import GAT
 device = "cuda" if torch.cuda.is_available() and torch.ops.gradops._has_cuda() else "cpu"
@@ -76,7 +78,7 @@ def test_import_under_another_torch(copy, field, value):
     (copy / "_build.json").write_text(json.dumps({**record, field: value}))
     message = import_error(copy)
     assert message.startswith("ImportError: torch_gradops was built for")
-    for fact in (value, torch.__version__, "Install that", "pip install --no-build-isolation"):
+    for fact in (value, torch.__version__, "Install that", "pip install --force-reinstall"):
         assert fact in message
 
 
@@ -116,21 +118,36 @@ def test_the_package_needs_nothing_else_of_the_checkout(tmp_path, pyg):
 
 
 @installs
-@pytest.mark.parametrize("form", ["wheel", "sdist", "git"])
-def test_install_outside_the_checkout(tmp_path, form, pyg):
-    """Installs the last commit. The git URL goes through pip's isolated build."""
+@pytest.mark.parametrize(
+    ("form", "installed"),
+    [("wheel", None), ("git", None), ("git", "2.10.0"), ("sdist", "2.10.0")],
+)
+def test_install_in_a_new_environment(tmp_path, form, installed):
+    """Installs the last commit with plain pip, beside another PyTorch or where there is none."""
     source, dist = tmp_path / "source", tmp_path / "source" / "dist"
     run("git", "clone", "--quiet", ROOT, source, cwd=tmp_path)
-    options = ["--no-deps", "--no-cache-dir", "--target", "site"]
+    expected = installed or TESTED_TORCH
     if form == "wheel":
         run("make", "wheel", f"PYTHON={sys.executable}", cwd=source)
-        release = re.escape(f"{tg.__version__}+torch{torch.__version__.partition('+')[0]}")
+        expected = torch.__version__.partition("+")[0]
+        release = re.escape(f"{tg.__version__}+torch{expected}")
         assert re.match(rf"torch_gradops-{release}\.(cpu|cu\d+)-", next(dist.iterdir()).name)
     elif form == "sdist":
-        code = "from setuptools.build_meta import build_sdist; build_sdist('dist')"
-        run(sys.executable, "-c", code, cwd=source)
-        options.append("--no-build-isolation")
+        code = "from building.backend import build_sdist; build_sdist('dist')"
+        run(sys.executable, "-c", code, cwd=source, PYTHONPATH="tools")
     what = f"git+{source.as_uri()}" if form == "git" else next(dist.iterdir())
-    run(sys.executable, "-m", "pip", "install", *options, what, cwd=tmp_path)
-    shutil.rmtree(source)
-    run(sys.executable, "-c", TRAINING_STEP, cwd=tmp_path, PYTHONPATH="site")
+    python = tmp_path / "venv" / "bin" / "python"
+    venv.create(tmp_path / "venv", symlinks=True, with_pip=True)
+    try:
+        if installed:
+            run(python, "-m", "pip", "install", f"torch=={installed}", cwd=tmp_path)
+        # That PyTorch need not be for this machine's CUDA toolkit.
+        cuda = {"GRADOPS_CUDA": "0"} if installed else {}
+        run(python, "-m", "pip", "install", what, "torch_geometric", cwd=tmp_path, **cuda)
+        shutil.rmtree(source)
+        run(python, "-m", "pip", "check", cwd=tmp_path)
+        check = f"assert torch.__version__.partition('+')[0] == {expected!r}, torch.__version__"
+        run(python, "-c", TRAINING_STEP + check, cwd=tmp_path)
+    finally:
+        # It holds gigabytes.
+        shutil.rmtree(tmp_path / "venv")

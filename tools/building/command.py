@@ -1,67 +1,73 @@
-"""Compiles and links the library with PyTorch's flags, and records what it was built for."""
+"""Has ninja compile and link the library, and records what it was built for."""
 
 import json
 import os
+import shlex
+import shutil
+import subprocess
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from setuptools import Extension
+from setuptools.command.build_ext import build_ext
 from torch.utils import cpp_extension
 
-from building.machine import check_compiler, count_jobs, note, refuse
-from building.progress import Progress, clock, failures_in, output_to
-from building.units import IS_X86, SANITIZERS, Unit, list_units
+from building import machine, steps
 
 CSRC = Path("csrc").absolute()
-LOG = Path("build", "build.log")
+# It is the same for every Python, and for pip and make, so that they share what is compiled.
+FOLDER = Path("build", "objects")
+RULES = """\
+rule compile
+  command = $arguments -MF $out.d -o $out
+  description = compiling $name
+  depfile = $out.d
+  deps = gcc
+rule link
+  command = $arguments $in $libraries -o $out
+  description = linking
+"""
 
 
 def library(architectures: list[str]) -> Extension:
-    # ninja compiles again when a command changes. The headers of another PyTorch need not be newer.
-    macros = [("GRADOPS_TORCH", f"{torch.__version__}-{torch.version.git_version}")]
-    macros += [("GRADOPS_X86_KERNELS", "1")] * IS_X86
+    """It has PyTorch's folders and libraries. `steps` finds the sources."""
     # At run time these are the copies that PyTorch has already loaded.
-    libraries = ["gomp"] * (sys.platform == "linux")
-    if architectures:
-        macros.append(("GRADOPS_WITH_CUDA", "1"))
-        libraries.append("cusparse")
+    libraries = ["gomp"] * (sys.platform == "linux") + ["cusparse"] * bool(architectures)
     make: Callable[..., Extension] = (
         cpp_extension.CUDAExtension if architectures else cpp_extension.CppExtension
     )
-    extension = make(
-        "torch_gradops._C",
-        # Only for PyTorch, which checks the compiler against nvcc if it sees such a file.
-        ["csrc/cuda/common/card.cu"] if architectures else [],
-        include_dirs=[str(CSRC)],
-        libraries=libraries,
-        define_macros=macros,
-        # The library uses no Python API at all, so one build serves every interpreter.
-        py_limited_api=True,
-    )
+    # The library uses no Python API at all, so one build serves every interpreter.
+    extension = make("torch_gradops._C", [], libraries=libraries, py_limited_api=True)
     extension.architectures = architectures
     return extension
 
 
-class BuildLibrary(cpp_extension.BuildExtension):
+def _escaped(words: list[str]) -> str:
+    return shlex.join(words).replace("$", "$$")
+
+
+def _ninja_file(ext: Extension, compiler_flags: list[str]) -> str:
+    lines, objects = [RULES], []
+    for step in steps.list_steps(CSRC, FOLDER.absolute(), ext, compiler_flags):
+        objects.append((step.link_order, f"{step.name}.o"))
+        source = str(step.source).replace("$", "$$").replace(" ", "$ ").replace(":", "$:")
+        lines.append(f"build {step.name}.o: compile {source}")
+        lines += [f"  name = {step.name}", f"  arguments = {_escaped(step.command)}"]
+    linker = [*machine.cxx(), "-shared", *shlex.split(os.environ.get("LDFLAGS", ""))]
+    libraries = [f"-L{folder}" for folder in ext.library_dirs]
+    libraries += [f"-l{name}" for name in ext.libraries]
+    lines.append(f"build library.so: link {' '.join(name for _, name in sorted(objects))}")
+    lines.append(f"  arguments = {_escaped([*linker, *steps.SANITIZERS])}")
+    lines.append(f"  libraries = {_escaped(libraries)}")
+    return "\n".join(lines) + "\n"
+
+
+class BuildLibrary(build_ext):  # type: ignore[misc]
     def run(self) -> None:
-        if not self.use_ninja:
-            refuse("ninja was not found. Install it: pip install ninja")
-        check_compiler()
-        self.jobs = count_jobs()
+        super().run()
         (ext,) = self.extensions
-        devices = ", ".join(["the CPU", *ext.architectures])
-        if ext.architectures:
-            note(f"building for {devices}. GRADOPS_CUDA=0 would leave CUDA out")
-        began = time.monotonic()
-        try:
-            with output_to(LOG) as self.console:
-                super().run()
-        except Exception as error:
-            print(failures_in(LOG), file=sys.stderr)
-            refuse(f"the build failed: {error}\nAll its output is in {LOG}")
         # Read before the library is loaded, which under another PyTorch would fail or crash.
         record = {
             "torch": torch.__version__,
@@ -70,29 +76,18 @@ class BuildLibrary(cpp_extension.BuildExtension):
         }
         path = Path(self.get_ext_fullpath(ext.name))
         path.with_name("_build.json").write_text(json.dumps(record) + "\n")
-        took = clock(time.monotonic() - began)
-        note(f"built for {devices} with PyTorch {torch.__version__} in {took}")
+        devices = ", ".join(["the CPU", *ext.architectures])
+        machine.note(f"built for {devices} with PyTorch {torch.__version__}")
 
     def build_extension(self, ext: Extension) -> None:
-        objects: dict[tuple[int, str], str] = {}
-
-        def compile_unit(unit: Unit) -> None:
-            # One run of ninja takes one set of flags, so each unit has a folder of its own.
-            (objects[unit.link_order, unit.name],) = self.compiler.compile(
-                [os.path.relpath(unit.source)],
-                output_dir=str(Path(self.build_temp, unit.name)),
-                macros=ext.define_macros,
-                include_dirs=ext.include_dirs,
-                extra_postargs=unit.flags,
-            )
-
-        units = list_units(CSRC, Path(self.build_temp, "batches"), ext.architectures)
-        Progress(units, self.jobs).run(compile_unit, self.console)
-        self.compiler.link_shared_object(
-            [objects[place] for place in sorted(objects)],
-            self.get_ext_fullpath(ext.name),
-            libraries=ext.libraries,
-            library_dirs=ext.library_dirs,
-            extra_postargs=SANITIZERS,
-            target_lang="c++",
-        )
+        machine.check_programs()
+        if ext.architectures:
+            cards = ", ".join(ext.architectures)
+            machine.note(f"building for the CPU, {cards}. GRADOPS_CUDA=0 would leave CUDA out")
+        FOLDER.mkdir(parents=True, exist_ok=True)
+        (FOLDER / "build.ninja").write_text(_ninja_file(ext, self.compiler.compiler_so[1:]))
+        if subprocess.call(["ninja", "-j", str(machine.count_jobs())], cwd=FOLDER):
+            machine.refuse("the build failed, for the reason given above")
+        path = Path(self.get_ext_fullpath(ext.name))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(FOLDER / "library.so", path)

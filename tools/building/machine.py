@@ -1,8 +1,10 @@
 """Decides what to build on this machine, and says at once what can't be built here."""
 
+import importlib.metadata
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -28,25 +30,35 @@ def refuse(text: str) -> NoReturn:
     sys.exit(f"torch_gradops: {text}")
 
 
+def torch_release() -> tuple[int, ...]:
+    return tuple(map(int, torch.__version__.split(".")[:2]))
+
+
 def check_platform() -> None:
     if sys.platform == "win32":
         refuse("Windows is not supported. Build it in WSL 2")
     if sysconfig.get_config_var("Py_GIL_DISABLED"):
         refuse("free-threaded Python is not supported. Use the usual build of Python")
-    if tuple(map(int, torch.__version__.split(".")[:2])) < OLDEST_TORCH:
+    if torch_release() < OLDEST_TORCH:
         oldest = ".".join(map(str, OLDEST_TORCH))
         refuse(f"PyTorch {oldest} or later is needed, but this is {torch.__version__}")
     if sys.platform != "linux":
         note("only Linux is tested. Here the kernels, if they build, run on one thread")
 
 
-def check_compiler() -> None:
-    compiler = os.environ.get("CXX") or "c++"
-    if not shutil.which(compiler.split()[0]):
-        refuse(f"the C++ compiler {compiler} was not found. Install GCC or Clang, or set CXX")
+def cxx() -> list[str]:
+    return shlex.split(os.environ.get("CXX") or "c++")
+
+
+def check_programs() -> None:
+    if not shutil.which("ninja"):
+        refuse("ninja was not found. Install it: pip install ninja")
+    if not shutil.which(cxx()[0]):
+        refuse(f"the C++ compiler {cxx()[0]} was not found. Install GCC or Clang, or set CXX")
 
 
 def count_jobs() -> int:
+    """ninja's own default is two more than the cores, which only takes more memory."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
     jobs = os.environ.get("MAX_JOBS") or str(cores or 1)
     if not jobs.isdecimal() or int(jobs) == 0:
@@ -60,12 +72,23 @@ def version_tag(with_cuda: bool) -> str:
     return f"+torch{torch.__version__.partition('+')[0]}.{cuda}"
 
 
-def _find_nvcc() -> str | None:
+def torch_requirement(with_cuda: bool) -> str:
+    """The version is the one that pip knows, whose local part, such as `+cu128`, names a CUDA."""
+    version = importlib.metadata.version("torch")
+    return f"torch=={version if with_cuda else version.partition('+')[0]}"
+
+
+def find_nvcc() -> str | None:
     return shutil.which("nvcc", path=f"{cpp_extension.CUDA_HOME}/bin")
 
 
-def _check_nvcc(nvcc: str) -> None:
-    (release,) = re.findall(r"release (\d+\.\d+)", subprocess.check_output([nvcc, "-V"], text=True))
+def nvcc_release() -> str:
+    banner = subprocess.check_output([str(find_nvcc()), "-V"], text=True)
+    return str(re.findall(r"release (\d+\.\d+)", banner)[0])
+
+
+def _check_nvcc() -> None:
+    nvcc, release = find_nvcc(), nvcc_release()
     ours, torchs = release.partition(".")[0], str(torch.version.cuda).partition(".")[0]
     if ours != torchs:
         refuse(
@@ -108,7 +131,7 @@ def _reason_against_cuda(choice: str, former: list[str]) -> str | None:
         return "this PyTorch is not a CUDA build"
     if cpp_extension.CUDA_HOME is None:
         return "nvcc was not found; put it on PATH or set CUDA_HOME"
-    if not _find_nvcc():
+    if not find_nvcc():
         return f"{cpp_extension.CUDA_HOME} has no bin/nvcc; set CUDA_HOME to a CUDA toolkit"
     return None
 
@@ -126,7 +149,7 @@ def cuda_architectures(record: Path) -> list[str]:
     former = json.loads(record.read_text())["architectures"] if keeps_former else []
     reason = _reason_against_cuda(choice, former)
     if reason is None:
-        _check_nvcc(str(_find_nvcc()))
+        _check_nvcc()
         if architectures := _supported_architectures(former):
             return architectures
         reason = "no architecture is left"
