@@ -42,7 +42,7 @@ if IS_X86:
 # With these, arithmetic on a 16-bit number does not compile unless it is converted by name.
 NVCC_FLAGS = ["-D__CUDA_NO_HALF_OPERATORS__", "-D__CUDA_NO_HALF_CONVERSIONS__"]
 NVCC_FLAGS += ["-D__CUDA_NO_BFLOAT16_CONVERSIONS__", "-D__CUDA_NO_HALF2_OPERATORS__"]
-NVCC_FLAGS += ["--expt-relaxed-constexpr", "--compiler-options", "-fPIC"]
+NVCC_FLAGS += ["--expt-relaxed-constexpr", "--compiler-options", "'-fPIC'"]
 
 # PyTorch's headers take far longer to compile than an operator does, so the files of `csrc/ops` are
 # compiled in batches, within which their private names must differ. A folder that is not named here
