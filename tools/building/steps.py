@@ -27,6 +27,9 @@ CXX_FLAGS += ["-fno-strict-aliasing", "-Wno-psabi", EVERY_CASE]
 CXX_FLAGS += ["-Wno-uninitialized", "-Wno-maybe-uninitialized"]
 # GCC keeps a struct in registers only up to this size. The default is too small for the CPU's Box.
 CXX_FLAGS += ["--param=sra-max-scalarization-size-Ospeed=256"]
+if "clang" in os.environ.get("CXX", ""):
+    # It would warn of GCC's flags once for each file.
+    CXX_FLAGS += ["-Wno-unknown-warning-option", "-Wno-unused-command-line-argument"]
 if SANITIZERS:
     CXX_FLAGS += [*SANITIZERS, "-fno-sanitize-recover=all", "-O1", "-g1"]
 
