@@ -126,8 +126,8 @@ __device__ __forceinline__ T* shared_memory() {
   return reinterpret_cast<T*>(bytes);
 }
 
-// Copies global to shared memory without passing through registers. The segment kernels, which are
-// short of instruction slots, come out slightly longer with __pipeline_memcpy_async.
+// Copies global to shared memory without passing through registers. __pipeline_memcpy_async
+// takes slightly more instructions.
 template <int kBytes>
 __device__ __forceinline__ void copy_async(void* shared, const void* global) {
 #if __CUDA_ARCH__ >= 800
@@ -168,10 +168,6 @@ __device__ __forceinline__ void wait_for_all_batches_but() {
 #else
   asm volatile("" ::: "memory");
 #endif
-}
-
-__device__ __forceinline__ void prefetch_to_l2(const void* global) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
 // Clusters came with Hopper. No plan has one where the code is built for anything older.
@@ -220,23 +216,12 @@ __device__ __forceinline__ void store_whole(Narrower* global, Narrower x) {
   *global = x;
 }
 
-// Words that other blocks write or read while this one runs. cuda::atomic_ref would access them
-// through generic addresses instead of global ones.
+// For a word that other blocks write while this one runs. cuda::atomic_ref would read it through a
+// generic address instead of a global one.
 __device__ __forceinline__ uint32_t load_relaxed(const uint32_t* address) {
   uint32_t word;
   asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(word) : "l"(address));
   return word;
-}
-__device__ __forceinline__ uint64_t load_relaxed(const uint64_t* address) {
-  uint64_t word;
-  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(word) : "l"(address));
-  return word;
-}
-__device__ __forceinline__ void store_relaxed(uint32_t* address, uint32_t word) {
-  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(address), "r"(word));
-}
-__device__ __forceinline__ void store_relaxed(uint64_t* address, uint64_t word) {
-  asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(address), "l"(word));
 }
 
 // Never fused with a multiplication before it, so that a + b and b + a are the same bits.
@@ -276,8 +261,8 @@ __device__ __forceinline__ void narrow(float x, BFloat16& to) {
 }
 
 #if __CUDA_ARCH__ >= 800
-// Two 16-bit elements in one word, `low` first in memory. With __floats2half2_rn and its like, the
-// segment kernels come out slightly longer.
+// Two 16-bit elements in one word, `low` first in memory. __floats2half2_rn and its like take
+// slightly more instructions.
 __device__ __forceinline__ uint32_t narrow_pair(float low, float high, Float16) {
   uint32_t word;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));

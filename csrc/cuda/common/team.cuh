@@ -40,10 +40,6 @@ struct Team {
   static __device__ __forceinline__ Team whole_block() {
     return {static_cast<int>(blockDim.x), 1, static_cast<int>(threadIdx.x), 0};
   }
-  // The largest such team within a warp.
-  static __device__ __forceinline__ Team in_warp(int stride) {
-    return of(max(kWarp >> (__ffs(stride) - 1), 1), stride);
-  }
 };
 
 // Leaves the same result in every member. If teams span warps, the whole block must call this, with

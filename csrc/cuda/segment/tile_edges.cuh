@@ -128,6 +128,11 @@ __device__ __forceinline__ void prefetch_tile(const TilePlan& plan, unsigned til
   const unsigned entries = plan.mean_entries;
   if (plan.has_offsets())
     share_of(plan.offsets.data, plan.mean_groups, plan.groups, plan.offsets.wide ? 8 : 4);
+#pragma unroll 1
+  for (int d = 0; d < plan.keys.dims; ++d) {
+    const IndexArray keys = plan.keys.keys.from(d * plan.keys.dim_stride);
+    share_of(keys.data, entries, plan.entries, keys.wide ? 8 : 4);
+  }
   if (plan.a.unit == 0) share_of(plan.a.data, entries, plan.entries, plan.a.along);
   if (plan.b.unit == 0) share_of(plan.b.data, entries, plan.entries, plan.b.along);
 }

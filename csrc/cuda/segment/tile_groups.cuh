@@ -32,12 +32,15 @@ __device__ __forceinline__ unsigned starts_among_keys(const KeyGroups& groups, i
   for (int d = 0; d < groups.dims; ++d) {
     const IndexArray keys = groups.keys.from(d * groups.dim_stride + first);
     int64_t key[kCount] = {}, previous[kCount] = {-(left > 0)};
+    const auto load = [&](const auto* own) {
 #pragma unroll
-    for (int k = 0; k < kCount; ++k) {
-      if (k * kWarp >= left) continue;
-      key[k] = keys[k * kWarp];
-      if (k > 0 || first > 0) previous[k] = keys[k * kWarp - 1];
-    }
+      for (int k = 0; k < kCount; ++k) {
+        if (k * kWarp < left) key[k] = own[k * kWarp];
+        if (k * kWarp < left && (k > 0 || first > 0)) previous[k] = own[k * kWarp - 1];
+      }
+    };
+    keys.wide ? load(static_cast<const int64_t*>(keys.data))
+              : load(static_cast<const int32_t*>(keys.data));
     const uint64_t extent = groups.extent[d];
     unsigned rises = 0, falls = 0;
 #pragma unroll
@@ -84,7 +87,8 @@ class TileGroups {
   // `begin`.
   __device__ __forceinline__ bool read_offsets(IndexArray offsets, int64_t begin) const {
     constexpr int kAtOnce = 8;
-    if (threadIdx.x == 0 && most_ > kAtOnce * kTileThreads) prefetch(offsets);
+    if (threadIdx.x == 0 && most_ > kAtOnce * kTileThreads)
+      prefetch_run(offsets.data, most_ * (offsets.wide ? 8 : 4));
     const int words = offsets.wide ? 2 : 1;
     bool valid = true;
 #pragma unroll 1
@@ -115,30 +119,28 @@ class TileGroups {
     return valid;
   }
 
-  // Reads every key of the tile, also those of other tiles' groups, so that all are checked.
+  // Reads the keys from `first` on. Those in other tiles' groups are read too, so that all are
+  // checked. Each warp notes the starts in its share as bits, and then lists them.
   __device__ __forceinline__ bool read_keys(int64_t first, int64_t begin) const {
-    const KeyGroups& keys = plan_.keys;
-    const int entries = most_;
-    if (threadIdx.x < keys.dims) prefetch(keys.keys.from(threadIdx.x * keys.dim_stride + first));
     constexpr int kAtOnce = 8;
     auto* const words = in_shared<unsigned>(queues_);
-    const int all_words = (entries + kWarp - 1) / kWarp,
+    const int all_words = (most_ + kWarp - 1) / kWarp,
               each = (all_words + kTileWarps - 1) / kTileWarps, lane = lane_index();
     const int first_word = warp_index() * each, end_word = min(first_word + each, all_words);
     bool valid = true;
     int found = 0;
-    const int lead = larger(first - begin, -entries);
 #pragma unroll 1
     for (int word = first_word; word < end_word; word += kAtOnce) {
       const unsigned starts = starts_among_keys<kAtOnce>(
-          keys, first + word * kWarp + lane, first + min(entries, end_word * kWarp), valid);
-#pragma unroll 1
-      for (int k = 0; k < min(kAtOnce, end_word - word); ++k) {
-        const unsigned start = lead + (word + k) * kWarp + lane;
-        const unsigned bits = __ballot_sync(kFullWarp, (starts >> k & 1) != 0 && start < length_);
-        if (lane == 0) words[word + k] = bits;
+          plan_.keys, first + word * kWarp + lane, first + min(most_, end_word * kWarp), valid);
+      unsigned own = 0;
+#pragma unroll
+      for (int k = 0; k < kAtOnce; ++k) {
+        const unsigned bits = __ballot_sync(kFullWarp, (starts >> k & 1) != 0);
+        if (lane == k) own = bits;
         found += __popc(bits);
       }
+      if (lane < min(kAtOnce, end_word - word)) words[word + lane] = own;
     }
     if (lane == 0) counts_.starts_by_warp[warp_index()] = found;
     __syncthreads();
@@ -148,19 +150,30 @@ class TileGroups {
       if (warp == warp_index()) next = count;
       count += counts_.starts_by_warp[warp];
     }
+    const int lead = larger(first - begin, -most_);
 #pragma unroll 1
-    for (int word = first_word; word < end_word; ++word) {
-      const unsigned bits = words[word];
-      if ((bits >> lane & 1) != 0)
-        starts_[next + __popc(bits & ((1U << lane) - 1))] = lead + word * kWarp + lane;
-      next += __popc(bits);
+    for (int word = first_word; word < end_word; word += kWarp) {
+      unsigned bits = word + lane < end_word ? words[word + lane] : 0;
+      int up_to_own = __popc(bits);
+#pragma unroll
+      for (int distance = 1; distance < kWarp; distance *= 2) {
+        const int below = __shfl_up_sync(kFullWarp, up_to_own, distance);
+        if (lane >= distance) up_to_own += below;
+      }
+      for (int group = next + up_to_own - __popc(bits); bits != 0; bits &= bits - 1, ++group) {
+        const unsigned start = lead + (word + lane) * kWarp + __ffs(bits) - 1;
+        valid &= start <= length_;
+        starts_[group] = start;
+      }
+      next += __shfl_sync(kFullWarp, up_to_own, kWarp - 1);
     }
+    // A last group that is spilled begins here too, and so counts as empty.
     if (threadIdx.x == 0) starts_[count] = length_;
-    __syncthreads();
+    if (__syncthreads_or(!valid)) return false;
 #pragma unroll 1
     for (int of_warp = warp_index() * kWarp; of_warp < count; of_warp += kTileThreads)
       enqueue(of_warp + lane, of_warp + lane < count ? length(of_warp + lane) : -1);
-    return valid;
+    return true;
   }
 
   // The rest come after a barrier. Bit c says that class c has groups.
@@ -177,10 +190,6 @@ class TileGroups {
   }
 
  private:
-  __device__ __forceinline__ void prefetch(IndexArray indices) const {
-    prefetch_run(indices.data, most_ * (indices.wide ? 8 : 4));
-  }
-
   // A negative length stands for no group.
   __device__ __forceinline__ void enqueue(int group, int length) const {
     const int bits = 32 - __clz(max(length, 1 << kLeastHeldBits) - 1);

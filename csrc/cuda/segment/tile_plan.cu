@@ -101,7 +101,8 @@ bool choose_sizes(TilePlan& plan, int element_bytes, const FormulaTraits& formul
   if ((tiles + 1) * plan.problems > INT32_MAX) check(cudaErrorInvalidConfiguration);
   plan.tiles = tiles;
   const double share = static_cast<double>(plan.tile_entries << kFractionBits) / line;
-  plan.mean_entries = share * plan.entries;
+  plan.mean_entries =
+      plan.has_offsets() ? share * plan.entries : plan.tile_entries << kFractionBits;
   plan.mean_groups = share * plan.groups;
 
   const bool is_small = plan.tile_entries < full;

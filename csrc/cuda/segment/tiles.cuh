@@ -1,4 +1,4 @@
-// The segment engine's two kernels. tile_plan.h says how they share the work.
+// The segment engine's kernel. tile_plan.h says how its blocks share the work.
 #pragma once
 
 #include "core/slice/registry.h"
@@ -43,7 +43,8 @@ class Tile {
     } else if (warp == 2) {
       if (lane_index() < kClasses) counts.found[lane_index()] = 0;
       if (lane_index() == 0) place.move_to(plan_, problem, index);
-    } else if (threadIdx.x == kTileThreads - 1 && plan_.finds_own_edges() && plan_.problems == 1) {
+    } else if (threadIdx.x == kTileThreads - 1 &&
+               (plan_.finds_own_edges() || !plan_.has_offsets()) && plan_.problems == 1) {
       prefetch_tile(plan_, index);
     }
     __syncthreads();
@@ -300,8 +301,9 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 8 ? kTileBlocks * 2
 
 template <class F, class T>
 void run_tiles_of(const SegmentView& view, Context& context) {
-  const auto kernel = heads_per_lane(view.values) == 1 ? tiles_kernel<F, T, 1> : tiles_kernel < F,
-             T, sizeof(T) == 2 ? 2 : 1 > ;
+  constexpr int kPair = sizeof(T) == 2 ? 2 : 1;
+  auto kernel = tiles_kernel<F, T, 1>;
+  if (heads_per_lane(view.values) == 2) kernel = tiles_kernel<F, T, kPair>;
   launch_tiles(kernel, sizeof(Partial<F>), view, context);
 }
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "cuda/common/per_slice.cuh"
-#include "cuda/common/slots.cuh"
 #include "cuda/slice/plans.h"
+#include "cuda/slice/slots.cuh"
 
 namespace gradops::cuda {
 
@@ -57,7 +57,7 @@ __device__ __forceinline__ bool complete(Partial<F> (&partials)[N], const Split&
     wait_for_previous_kernel();
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      Slots<F>{split.totals, split.width}.poll(panel, team.leader + i * team.stride, partials[i]);
+      Slots<F>{split.totals, split.width}.read(panel, team.leader + i * team.stride, partials[i]);
     }
     return true;
   }
@@ -91,13 +91,12 @@ __global__ void __launch_bounds__(kTotalsThreads) totals_kernel(const Split spli
   const unsigned panel = blockIdx.x / blocks_per_panel;
   const Team team = Team::of(kTotalsThreads / columns, columns);
   const int column = blockIdx.x % blocks_per_panel * columns + team.leader;
-  const auto row_of = [=](int part) { return panel * split.parts + part; };
   Partial<F> total[1] = {Partial<F>::empty()};
   // The map pass fetches its inputs meanwhile.
   let_next_kernel_start();
   wait_for_previous_kernel();
-  gather<8>(total, Slots<F>{split.partials, split.width}, split.parts, row_of, column, team,
-            shared_memory<typename F::Value>());
+  gather(total, Slots<F>{split.partials, split.width}, panel * split.parts, split.parts, column,
+         team, shared_memory<typename F::Value>());
   if (team.rank == 0) Slots<F>{split.totals, split.width}.publish(panel, column, total[0]);
 }
 
