@@ -10,7 +10,7 @@ namespace {
 
 using torch::jit::Stack;
 
-// Both operators begin with these. Exported programs hold `score` as the number of a `Score`.
+// The first arguments of both operators. Exported programs hold `score` as the number of a `Score`.
 constexpr const char* kSharedSchema =
     "Tensor row, Tensor col, Tensor? value, Tensor? bias, Tensor? edge_key, Tensor? edge_value, "
     "Tensor? att, Tensor? scale, Tensor[] pattern, int score, float? factor, float dropout_p, "

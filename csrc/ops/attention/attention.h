@@ -21,7 +21,7 @@ struct Attended {
   Tensor out, weights;
 };
 
-// What the public interface calls a score's function and its operands. Null: it takes none.
+// The public names of a score's functions and operands. An operand that the score lacks is null.
 struct ScoreNames {
   const char *op, *grad_op;
   std::array<const char*, kRoles> operands;
@@ -41,23 +41,23 @@ struct Attention {
   void check_like_out(const Checks& check, Argument argument) const;
   void check_upstream(const Checks& check, const Attended& grads) const;
 
-  // The rest is for checked arguments.
+  // The methods below assume that `check` has passed.
 
-  // What the weights sum. It gives the call its dtype, device and batch dims.
+  // The operand that the attention weights sum. It gives the call its dtype, device and batch dims.
   const Tensor& summed() const { return in[score == Score::kGatV2 ? kCol : kValue]; }
   c10::SymInt columns() const { return summed().sym_size(-3); }
-  // With the heads of the result, of which `col` and `value` may have a fraction.
+  // The result's batch dims and heads. `col` and `value` may have fewer heads.
   HeadShape shape() const;
   double scale() const;
   double negative_slope() const { return factor.value_or(0); }
 
   // An operand, or its tangent, with a dim of 1 for the index or the heads that it leaves out.
   Tensor with_every_dim(Role role, const Tensor& tensor) const;
-  // Sums `full` over those dims, and rounds it to the operand's dtype.
+  // Sums `full` over the operand's broadcast dims, and rounds it to the operand's dtype.
   Tensor as_gradient(Role role, const Tensor& full) const;
 };
 
-// Through the dispatcher. `wanted` has a bit for each role.
+// These call the private operators through the dispatcher. `wanted` has a bit for each role.
 Attended attend(const Attention& attention, bool return_weights);
 ByRole attention_gradients(const Attention& attention, const Attended& grads, uint32_t wanted);
 

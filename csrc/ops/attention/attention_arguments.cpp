@@ -41,7 +41,7 @@ void check_groups(const Checks& check, const Tensor& q, const Tensor& v) {
               "which has shape ", v.sym_sizes());
 }
 
-// `full` ends with the heads. An operand that they all share may have 1 there, or no such dim.
+// `full` ends with the heads. An operand that all heads share may have 1 there, or no such dim.
 void check_shareable(const Checks& check, Argument given, Argument model, c10::SymDimVector full) {
   check.strided(given);
   const auto rank = static_cast<int64_t>(full.size());

@@ -7,8 +7,8 @@
 namespace gradops {
 
 // For higher derivatives, forward mode, and heads that are too wide for the fused kernels. It works
-// in at least float32. For the entries it holds nothing larger than [entries, heads], unless an
-// operand is.
+// in at least float32. No temporary with a row for each entry is larger than [entries, heads],
+// unless an operand is.
 class ComposedAttention {
  public:
   explicit ComposedAttention(const Attention& given);
@@ -18,9 +18,10 @@ class ComposedAttention {
   Attended tangents(const ByRole& of_operands) const;
 
  private:
-  // In the accumulation type, with every dim, and with a `col` and a `value` for every head.
+  // The operands in the accumulation type, with every dim, and with `col` and `value` for each
+  // head.
   ByRole widened(const ByRole& operands) const;
-  // From the gradient of such an operand to that of the given one.
+  // Turns the gradient of a `widened` operand into the gradient of the operand as it was given.
   Tensor narrowed(Role role, Tensor gradient) const;
 
   // own[i] · (other[j] + edge[e]), and each row's sum of weights[e] * (other[j] + edge[e]).

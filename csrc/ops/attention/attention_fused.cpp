@@ -32,7 +32,7 @@ AttentionProblem problem_of(PatternCall& call, const Attention& a) {
           call.dropout(a.dropout_p, a.seed)};
 }
 
-// A side of the pattern with its plan, which lasts as long as this does.
+// A side of the pattern with its plan, which is valid while this object lives.
 struct HeldSide {
   HeldSide(const Pattern& side, int64_t partner_count)
       : lines(side.lines(partner_count)), held(plan_of(side, lines)) {}
@@ -46,7 +46,8 @@ Tensor empty_as(const Tensor& model) {
   return at::empty_symint(model.sym_sizes(), model.options());
 }
 
-// What the engine writes. Where that is summed afterwards, it is in the accumulation type.
+// The tensor that the engine writes a gradient to. It is in the accumulation type if it still has
+// to be summed to the operand's shape.
 Tensor gradient_buffer(const Attention& a, const HeadShape& shape, Role role) {
   const Tensor& given = a.in[role];
   const auto wide_options = given.options().dtype(accumulation_dtype(a.summed()));

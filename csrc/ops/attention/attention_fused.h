@@ -9,7 +9,7 @@ namespace gradops {
 bool can_fuse(const Attention& a);
 
 Attended fused_attention(const Checks& check, const Attention& a, bool return_weights);
-// A gradient is written to its place, if it has one. That may have any strides but in its width.
+// A gradient is written to `places[role]` if that is defined. Only its last dim must be contiguous.
 ByRole fused_gradients(const Checks& check, const Attention& a, const Attended& grads,
                        uint32_t wanted, const ByRole& places = {});
 

@@ -21,7 +21,7 @@ Gradients gradients_of(const Attention& a, const Attended& grads, std::array<Rol
   return {all[roles[0]], all[roles[1]], all[roles[2]], all[roles[3]]};
 }
 
-// Two operators return `stats`, and their gradients take it and `out`. Nothing reads either.
+// Two operators return `stats`. Their gradient operators take `stats` and `out`, but read neither.
 c10::SymDimVector stats_shape(const Attention& a) {
   return a.shape().with(a.pattern.rows(), c10::SymInt(2));
 }

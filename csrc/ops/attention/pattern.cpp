@@ -16,15 +16,16 @@ constexpr size_t kSideArrays = 3;
 std::tuple<Tensor, Tensor, Tensor> other_side(const Pattern& side, const c10::SymInt& columns) {
   const Tensor& offsets = side.offsets();
   if (offsets.is_cpu()) {
-    // One counting sort. The steps below are some twenty operators, but need no verdict from a GPU.
+    // One counting sort, instead of the twenty or so operators below. A GPU takes those, because it
+    // can't report malformed indices without making the host wait.
     try {
       const Tensors both = build_compressed(offsets, side.partners(), side.rows(), columns);
       return {both[3], both[4], both[5]};
     } catch (const c10::ValueError&) {  // NOLINT(bugprone-empty-catch)
-      // They also say what is malformed in words that the callers can use.
+      // Fall through: the steps below report malformed indices in words that the callers can use.
     }
   }
-  // No kernel will see these offsets.
+  // No kernel will check these offsets.
   const Tensor rises = offsets.diff().ge(0).all(), first = offsets.select(0, 0);
   require_indices(
       rises.logical_and(first.eq(0)).logical_and(offsets.select(0, -1).eq(side.entries())),
@@ -38,7 +39,7 @@ std::tuple<Tensor, Tensor, Tensor> other_side(const Pattern& side, const c10::Sy
 }  // namespace
 
 std::optional<Tensor> Pattern::order() const {
-  // A length that depends on data is that of the entries.
+  // If the order's length depends on data, it is the number of entries, so the order is present.
   const bool is_absent = TORCH_GUARD_OR_FALSE(arrays_[2].sym_numel().sym_eq(0));
   return is_absent ? std::nullopt : std::optional(arrays_[2]);
 }
@@ -75,7 +76,7 @@ void Pattern::check(const Checks& check, Argument model, int trailing) const {
     check.index_vector({"pattern", array}, model);
     fits &= array.is_contiguous();
   }
-  // What a trace can't tell yet is checked when it runs.
+  // Sizes that a trace can't compare yet are checked at run time.
   const auto may_be = [](const c10::SymInt& size, const c10::SymInt& other) {
     return TORCH_GUARD_OR_TRUE(size.sym_eq(other));
   };
@@ -140,7 +141,7 @@ HeadOperand PatternCall::operand(const Tensor& tensor) {
   const int64_t width = tensor.dim() > batch_dims_ + 2 ? tensor.size(-1) : 1;
   Tensor usable = tensor;
   if (width > 1 && tensor.stride(-1) != 1) {
-    // What an expanded tensor repeats is copied once.
+    // Copies the repeated part of an expanded tensor only once.
     for (const int64_t dim : {-3, -2}) {
       if (usable.stride(dim) == 0) usable = usable.slice(dim, 0, 1);
     }

@@ -1,4 +1,4 @@
-// A sparsity pattern as operators take it, and from their checked tensors to an engine's view.
+// A sparsity pattern as operators take it, and helpers that make an engine's view of tensors.
 #pragma once
 
 #include "core/pattern/operands.h"
@@ -11,7 +11,8 @@ namespace gradops {
 constexpr const char* kPatternIndices = "the indices of the pattern";
 
 // The offsets, partners and order of the rows, as in `Lines`, and then those of the columns. An
-// empty order stands for none. The columns may be left out; they are then grouped when needed.
+// empty order means that nothing is permuted. The columns may be left out; they are then grouped
+// when needed.
 class Pattern {
  public:
   explicit Pattern(at::TensorList arrays) : arrays_(arrays.vec()) {}
@@ -24,8 +25,8 @@ class Pattern {
   c10::SymInt entries() const { return arrays_[1].sym_size(0); }
   bool has_columns() const;
   Pattern transposed(const c10::SymInt& columns) const;
-  // The same rows, with a column of its own for each entry, in the caller's order. Its products
-  // take features by entry.
+  // A pattern with these rows in which each entry has a column of its own, numbered in the caller's
+  // order. Products over it take features with a row for each entry.
   Pattern over_entries() const;
 
   // Checks the arrays, and `model`, which is [batch..., index, heads] and `trailing` more dims.

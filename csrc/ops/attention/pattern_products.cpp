@@ -57,8 +57,8 @@ Tensor spmm_kernel(const Tensor& weights, const Tensor& x, at::TensorList arrays
                       call.operand(result)};
   const bool done = x.is_cpu() ? cpu::run_as_sparse_rows(view) : run_in_cusparse(pattern, view);
   if (done) return result;
-  // The bare rows of a sparse matrix are seen only once, and a plan for them would take more memory
-  // than PyTorch's product does.
+  // A pattern with neither columns nor an order comes from a sparse tensor and is seen only once. A
+  // plan for it would take more memory than PyTorch's product does.
   const bool follows_plan = x.is_cuda() && (pattern.has_columns() || pattern.order());
   follows_plan ? run_as_aggregation(check, call, pattern, view) : call.run(check, view);
   return result;

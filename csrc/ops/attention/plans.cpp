@@ -19,7 +19,7 @@ namespace gradops {
 #ifdef GRADOPS_WITH_CUDA
 namespace {
 
-// The device memory of either plan begins with this much that it found out.
+// A plan's device memory begins with the counts that its kernels found, which take this many bytes.
 constexpr int64_t kFoundBytes = sizeof(PlanCounts);
 
 void fill(LinePlan& plan, const Lines& lines, c10::Device device) {
@@ -60,7 +60,7 @@ class Kept {
     made_.record(stream_);
   }
 
-  // Until its findings reach the host, calls launch and allocate for whatever they could be.
+  // Until the plan's counts reach the host, calls launch and allocate for the worst case.
   Held<Plan> use(bool waits) {
     if (waits) made_.synchronize();
     if (!is_made_ && made_.query()) {
@@ -97,7 +97,7 @@ Held<Plan> kept_plan(const Plan& empty, const Lines& lines, const Tensor& offset
     return kept->use(waits);
   Held<Plan> fresh = derive(empty, lines, offsets.device());
   if (!slot.may_keep()) return fresh;
-  // On a small graph, copying the counts back takes longer than the idle blocks that it saves.
+  // On a small graph, copying the counts to the host costs more than the idle blocks it avoids.
   constexpr int64_t kLeastReportingEntries = 1 << 14;
   const bool reports = waits || kHasStrips || lines.entries >= kLeastReportingEntries;
   slot.keep(std::make_shared<Kept<Plan>>(limit, std::move(fresh), reports));
@@ -160,8 +160,8 @@ bool run_by_strips(const AttentionView&, const Pattern&) { return false; }
 bool run_by_strips(const AttentionGradView&, const Pattern&, const Pattern&) { return false; }
 #endif
 
-// For a Pattern whose building waits for the device anyway. Even its first call then allocates no
-// more than its heavy lines need.
+// `_prepare_plan` is for a Pattern whose building waits for the device anyway. With the plan's
+// counts known, even the first call allocates no more than the heavy lines need.
 TORCH_LIBRARY_FRAGMENT(gradops, library) {
   library.def("_prepare_plan(Tensor offsets, int entries) -> ()", prepare_plan);
 }

@@ -6,7 +6,7 @@
 
 namespace gradops {
 
-// Valid for the work that is queued while this object lives.
+// A plan and its device memory, valid for the work that is queued while this object lives.
 template <class Plan>
 struct Held {
   Plan plan;

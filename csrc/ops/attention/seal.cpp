@@ -16,13 +16,13 @@ namespace {
 std::mutex seals_mutex;
 
 #ifdef GRADOPS_WITH_CUDA
-// It hangs on the tensor of the offsets, and so goes when that does.
+// Attached to the offsets tensor, and so freed with it.
 struct Seal final : c10::BackendMeta {
   struct Slot {
-    // Weak, so that no other tensor can take the place of this one unnoticed.
+    // A weak pointer, so that a new tensor at the same address is not mistaken for these partners.
     c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> partners{
         at::Tensor().getIntrusivePtr()};
-    // Compiled code can write to an array that it was handed, and then counts a version.
+    // Compiled code can write to an array that it was handed, which raises the array's version.
     int64_t versions = 0;
     std::shared_ptr<void> derived;
   };
@@ -54,7 +54,7 @@ void seal(const at::Tensor& offsets) {
 SealedSlot::SealedSlot(Kind kind, const at::Tensor& offsets, const at::Tensor& partners)
     : lock_(seals_mutex) {
   auto* const seal = dynamic_cast<Seal*>(offsets.unsafeGetTensorImpl()->get_backend_meta());
-  // A CUDA graph may outlive whatever is kept here, so it derives its own.
+  // A CUDA graph may outlive what is cached here, so a captured call bypasses the cache.
   if (seal == nullptr || is_capturing() || (partners.defined() && partners.is_inference())) {
     lock_.unlock();
     return;
@@ -66,8 +66,8 @@ SealedSlot::SealedSlot(Kind kind, const at::Tensor& offsets, const at::Tensor& p
     slot = {decltype(slot.partners)(partners.getIntrusivePtr()), versions, nullptr};
   }
   kept_ = &slot.derived;
-  // torch.compile warms its CUDA graphs up on a stream of its own. What is allocated there lies in
-  // their pool, where nothing may stay alive.
+  // torch.compile warms its CUDA graphs up on a stream of its own. Memory allocated on that stream
+  // lies in the graphs' pool, where nothing may stay alive.
   const c10::cuda::CUDAStream current = c10::cuda::getCurrentCUDAStream();
   may_keep_ = current == seal->stream || current == c10::cuda::getDefaultCUDAStream();
 }

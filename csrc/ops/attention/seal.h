@@ -16,13 +16,13 @@ namespace gradops {
 // Does nothing on the CPU, which keeps nothing, or while a CUDA graph is being captured.
 void seal(const at::Tensor& offsets);
 
-// The place for one thing that is derived from a side of a pattern on the current CUDA device. Only
-// one thread at a time holds such an object.
+// A cache slot for one object, such as a plan, that is derived from a side of a pattern on the
+// current CUDA device. Only one thread at a time holds a SealedSlot.
 class SealedSlot {
  public:
   enum Kind : uint8_t { kLinePlan, kStripPlan, kCusparseMatrix, kKinds };
 
-  // `partners` is undefined if the thing depends on the offsets alone.
+  // `partners` is undefined if the derived object depends on the offsets alone.
   SealedSlot(Kind kind, const at::Tensor& offsets, const at::Tensor& partners);
 
   template <class Derived>

@@ -12,7 +12,7 @@ struct SideFeatures {
 };
 
 // Two linear maps that are each other's transpose, differentiable to any order. The slopes are
-// stored only if there is an `edge`, which is as large.
+// stored only if there is an `edge` operand, which is as large as they are.
 class Slopes {
  public:
   Slopes(const Pattern& pattern, SideFeatures at, double negative_slope);

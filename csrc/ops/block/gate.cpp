@@ -14,7 +14,7 @@
 namespace gradops {
 namespace {
 
-// With an `upstream` gradient, the results are the two gradients.
+// With an `upstream` gradient, returns the gradients of `gate` and `up` instead of the product.
 Tensors run_gate(const Tensor& gate, const Tensor& up, int64_t activation,
                  const Tensor* upstream = nullptr) {
   const Checks check("gated_activation");
@@ -34,7 +34,7 @@ Tensors run_gate(const Tensor& gate, const Tensor& up, int64_t activation,
   if (!has_work(results[0])) return results;
   bool is_contiguous = true;
   for (const Tensor& input : inputs) is_contiguous &= input.is_contiguous();
-  // The halves of one projection are rows with gaps between them.
+  // If `gate` and `up` are the halves of one projection, their rows have gaps between them.
   const int64_t width = is_contiguous ? gate.numel() : gate.size(-1);
   const auto rows_of = [&](size_t i) -> GateView::Input {
     if (i >= inputs.size()) return {};

@@ -23,7 +23,7 @@ enum NormSlot : uint8_t {
   kNormEps,
   kNormOffset,
   kNormCentres,
-  // The backward operator goes on with these.
+  // The further arguments of the backward operator.
   kNormUpstream,
   kNormWanted
 };
@@ -156,7 +156,7 @@ class ComposedNorm {
   Tensor weighted(const Tensor& x) const {
     return norm_.weight.defined() ? x * (norm_.weight.to(x.scalar_type()) + norm_.offset) : x;
   }
-  // The Jacobian of `unit` is symmetric, so this serves both directions.
+  // The Jacobian of `unit` is symmetric, so this serves both gradients and tangents.
   Tensor through_unit(const Tensor& change) const {
     return (centred(change) - unit * mean(change * unit)) * inverse_deviation_;
   }

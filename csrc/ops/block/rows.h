@@ -5,7 +5,7 @@
 
 namespace gradops {
 
-// It is a copy only if the tensor's strides don't allow a view.
+// Copies only if the tensor's strides don't allow a view.
 inline at::Tensor contiguous_rows(const at::Tensor& tensor, int64_t width) {
   const at::Tensor matrix = tensor.reshape({-1, width});
   return width == 1 || matrix.stride(1) == 1 ? matrix : matrix.contiguous();

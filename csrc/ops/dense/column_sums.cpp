@@ -8,8 +8,8 @@
 
 namespace gradops {
 
-// ATen sums along a first dim at a fraction of the speed of `mv_grad`, and stages twice the input.
-// But it takes fewer launches.
+// ATen's sum along a first dim is several times slower than `mv_grad`, and needs scratch of twice
+// the input's size. But it takes fewer launches, so it gets the small matrices.
 Tensor column_sums(const Tensor& matrix) {
   constexpr int64_t kMostRowsForOneLaunch = 2048;
   const int64_t rows = matrix.size(0), columns = matrix.size(1);

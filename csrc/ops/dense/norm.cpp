@@ -11,8 +11,8 @@
 namespace gradops {
 namespace {
 
-// Returns x / norm and the norm. If `adds_eps`, that is sqrt(sum(x²) + eps); otherwise it is ‖x‖,
-// and the division is by max(‖x‖, eps).
+// Returns x / norm and the norm. If `adds_eps`, the norm is sqrt(sum(x²) + eps); otherwise it is
+// ‖x‖, and the division is by max(‖x‖, eps).
 std::tuple<Tensor, Tensor> normalize_kernel(const Tensor& x, int64_t dim, double eps,
                                             bool adds_eps) {
   const Checks check(adds_eps ? "l2_normalize" : "normalize");
@@ -52,8 +52,8 @@ Tensor norm_grad_kernel(const Tensor& grad, const Tensor& x, const Tensor& norm,
 
 const Operator<decltype(norm_grad_kernel)> kNormGrad("gradops::norm_grad");
 
-// The terms of x / norm. Where the norm is 0 or below `min_norm`, nothing depends on it or on x
-// through it; there `inverse` and `unit` are 0.
+// The terms of the derivatives of x / norm. A norm that is 0 or below `min_norm` counts as a
+// constant; there `inverse` and `unit` are 0.
 struct Direction {
   int64_t dim;
   Tensor inverse, unit;

@@ -27,7 +27,7 @@ struct Axis {
 };
 using Axes = c10::SmallVector<Axis, 6>;
 
-// The tensors of one call by role. The result stands for the shape.
+// The tensors of one call by role. The result gives the call's shape.
 class Operands {
  public:
   Operands(const SliceTensors& tensors, int64_t dim)
@@ -174,7 +174,7 @@ void run_slices(Formula formula, const FormulaOptions& options, const SliceTenso
   if (traits.is_one_way() &&
       (is_strided(tensors.labels) ||
        std::any_of(tensors.per_slice.begin(), tensors.per_slice.end(), is_strided))) {
-    // The engines find a slice once for all of them.
+    // The engines use one offset for a slice's label and all its per-slice operands.
     SliceTensors alike = tensors;
     if (traits.labelled) alike.labels = alike.labels.contiguous();
     for (Tensor& operand : alike.per_slice)

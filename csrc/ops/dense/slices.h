@@ -13,19 +13,19 @@ struct SliceTensors {
   Tensor a, b;
   Tensor result;  // newly allocated, or `a`; undefined if the formula only reduces
   // Each has size 1 along the slice, lacks that dim, or is 0-D. They are in the accumulation type,
-  // except that a reference may be in that of `a`. Outputs are contiguous, or from
-  // allocate_slice_output.
+  // except that the input of a Reference::kSliceInput formula may have the dtype of `a`. Outputs
+  // are contiguous, or from allocate_slice_output.
   std::array<Tensor, kMostPerSlice> per_slice{};
-  Tensor labels{};  // int64, and shaped likewise
+  Tensor labels{};  // int64, and shaped like a per-slice operand
 };
 
-// In the accumulation type of `a`, with its dims in the order of `result`.
+// A tensor for a per-slice output, in the accumulation type of `a` and the dim order of `result`.
 Tensor allocate_slice_output(const Tensor& a, const Tensor& result, int64_t dim);
 
 // The shape of a tensor with one value for each slice of `x`.
 c10::SymDimVector per_slice_shape(const Tensor& x, int64_t dim);
 
-// Computes `formula` along the non-negative `dim`. `labels` needs no operand.
+// Computes `formula` along the non-negative `dim`. `labels.of` is filled in from `tensors.labels`.
 void run_slices(Formula formula, const FormulaOptions& options, const SliceTensors& tensors,
                 int64_t dim, const Labels& labels = {}, const Summary& summary = {});
 

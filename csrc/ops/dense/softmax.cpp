@@ -101,7 +101,7 @@ const Derivative kSoftmaxDerivative{
     [](const Call& call, const Tensors& grads) -> Tensors {
       const Slices slices = of_forward(call);
       const Tensor grad = strided_grad(grads[0]);
-      // Autograd makes it complex for a complex input that the forward pass cast.
+      // `first_dtype` is complex if the forward pass cast a complex input to a real dtype.
       const at::ScalarType dtype = c10::toRealValueType(call.first_dtype);
       return {dense_softmax_grad(grad, call.outputs[0], slices.dim, slices.kind, dtype)};
     },

@@ -29,8 +29,8 @@ class SoftmaxDerivatives {
   SoftmaxDerivatives(Groups groups, SoftmaxKind kind, const Tensor& out)
       : groups_(std::move(groups)), kind_(kind), out_(wide(out)) {}
 
-  // The forward's Jacobian times `tangent`. The gradient op is its transpose, so this is also that
-  // op's derivative with respect to `grad`.
+  // The forward's Jacobian times `tangent`. The gradient op applies the Jacobian's transpose, so
+  // this is also the gradient op's derivative with respect to `grad`.
   Tensor push_forward(const Tensor& tangent) const {
     const Tensor t = wide(tangent).to(out_.scalar_type());
     if (!kind_.log) return groups_.gradient(t, out_);

@@ -1,4 +1,4 @@
-// Truncation and its gradient, which is a plain fill: ATen's already writes at the memory limit.
+// Truncation and its gradient. The gradient is ATen's fill, which already runs at memory speed.
 #include <ATen/ops/trunc.h>
 #include <ATen/ops/zeros_like.h>
 

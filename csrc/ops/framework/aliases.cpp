@@ -35,7 +35,8 @@ class TakeView final : public autograd::ViewFunc {
   const void *base_, *values_;
 };
 
-// An optimizer may change the leaf, and leaves the result its node. A write to the result does not.
+// Raises in the backward pass if memory that `result` shares with a leaf was written through
+// `result`. Such a write replaces the result's grad_fn; an optimizer's write to the leaf does not.
 class WriteCheck final : public DiscreetHook {
  public:
   explicit WriteCheck(const Tensor& result)

@@ -7,7 +7,7 @@
 namespace gradops {
 
 void require_indices(const Tensor& holds, const std::string& subject, const std::string& rule) {
-  // Reading the value instead would keep fake tensors from being traced.
+  // An assertion, because reading the value of `holds` would keep fake tensors from being traced.
   try {
     at::_assert_async(holds, subject + " " + rule);
   } catch (const c10::Error&) {

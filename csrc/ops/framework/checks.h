@@ -14,7 +14,7 @@ struct Argument {
   const Tensor& tensor;
 };
 
-// Malformed indices, in words that already say whose they are.
+// An error about malformed indices whose message already names the argument at fault.
 class BlamedIndices : public std::runtime_error {
  public:
   BlamedIndices(const std::string& subject, const std::string& fault)
@@ -36,7 +36,7 @@ class Checks {
   void shape(Argument argument, c10::SymIntArrayRef expected) const;
   void same_dtype(Argument argument, Argument model) const;
   void same_device(Argument argument, Argument model) const;
-  // The same shape, dtype and device.
+  // Checks that `argument` has the shape, dtype and device of `model`.
   void like(Argument argument, Argument model) const;
   // A strided vector of int32 or int64, on the model's device.
   void index_vector(Argument argument, Argument model) const;

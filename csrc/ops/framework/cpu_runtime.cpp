@@ -10,8 +10,8 @@
 #include "cpu/common/threads.h"
 
 #ifdef __linux__
-// What GCC makes of `#pragma omp parallel`, and so what leads to PyTorch's own threads. Clang would
-// compile at::parallel_for for another runtime, in which every thread takes itself for the first.
+// The calls that GCC emits for `#pragma omp parallel`, which reach PyTorch's own threads. Clang
+// would compile at::parallel_for for another OpenMP runtime, where every thread gets number 0.
 extern "C" {
 void GOMP_parallel(void (*work)(void*), void* argument, unsigned threads, unsigned flags);
 int omp_get_num_threads();

@@ -95,7 +95,7 @@ class DerivativeNode final : public autograd::Node {
   void release_variables() override {
     const std::lock_guard<std::mutex> lock(mutex_);
     for (Saved& saved : saved_) saved.variable.reset_data();
-    // Without a saved tensor, nothing would refuse a second pass.
+    // A node that saved no tensor may run a second time, so it must keep its constants.
     if (saved_.empty()) return;
     for (c10::IValue& constant : constants_.arguments) {
       if (constant.isTensor() || constant.isTensorList()) constant = c10::IValue();
@@ -150,7 +150,7 @@ class DerivativeNode final : public autograd::Node {
     return results;
   }
 
-  // Compiled autograd keeps one graph for each value of all that is collected here but the tensors.
+  // Compiled autograd keys its cache of graphs on everything that is collected here except tensors.
   void compiled_args(compiled::CompiledNodeArgs& args) const override {
     check_lists();
     args.collect(name());

@@ -26,14 +26,15 @@ struct Call {
   c10::SmallVector<Tensor, 2> outputs;
   at::ScalarType first_dtype{};  // of argument 0, saved or not
   uint32_t needed = ~0U;
-  // Arguments that no wanted gradient reads. A strided one has left an empty tensor of the shape
-  // [0, ...its own], and a sparse one what `save_pattern` gave.
+  // A bit for each argument that no wanted gradient reads. In `arguments`, a strided one is
+  // replaced by an empty tensor of shape [0, ...its shape], and a sparse one by the result of
+  // `save_pattern`.
   uint32_t unread = 0;
 
   const c10::IValue& operator[](size_t i) const { return arguments[i]; }
   const Tensor& tensor(size_t i) const { return arguments[i].toTensor(); }
-  // For an operator that takes argument i whether it reads it or not. An unread one becomes zeros
-  // that take no memory.
+  // For passing argument i to an operator that requires it but may not read it. An `unread`
+  // argument becomes zeros that take no memory.
   Tensor tensor_or_zeros(size_t i) const;
   // Whether anything uses the gradient of argument i.
   bool needs(size_t i) const { return (needed >> i & 1) != 0; }
@@ -46,27 +47,29 @@ constexpr uint32_t positions(Position... position) {
 
 struct Derivative {
   const char* name;  // as grad_fn shows it
-  int inputs;        // the first so many arguments are differentiable tensors, or None
+  int inputs;        // how many leading arguments are differentiable tensors, or None
   uint32_t saved_arguments, saved_outputs;
   // From the outputs' gradients, of which at least one is defined, to the inputs'.
   Tensors (*vjp)(const Call& call, const Tensors& grads);
   // From the inputs' tangents, defined for every tensor, to the outputs'. Null: there is no forward
   // mode.
   Tensors (*jvp)(const Call& call, const Tensors& tangents) = nullptr;
-  // If given, it may answer a call with other differentiable operators, by all the outputs.
+  // If given, it may compute the call from other differentiable operators and return all the
+  // outputs. An empty list lets the operator itself run.
   Tensors (*shortcut)(c10::ArrayRef<c10::IValue> arguments) = nullptr;
   uint32_t constant_outputs = 0;
-  // If given, the saved arguments that the `wanted` gradients don't read, which are then not kept.
+  // If given, returns the saved arguments that the `wanted` gradients don't read, to drop them.
   uint32_t (*unread)(Values arguments, uint32_t wanted) = nullptr;
-  // Saved as contiguous copies, for a caller who may overwrite them in any way.
+  // A bit for each argument to save as a contiguous copy, because the caller may overwrite it.
   uint32_t copied_arguments = 0;
-  // Activation checkpointing tells saved tensors apart by their order alone.
+  // Saves in reverse order, to match a stock operator: activation checkpointing tells saved tensors
+  // apart by their order alone.
   bool saves_last_first = false;
   // If given, what is saved in place of a sparse argument that is read, and of one that is not.
   Tensor (*save_sparse)(const Tensor& argument) = nullptr;
   Tensor (*save_pattern)(const Tensor& argument) = nullptr;
-  // If given, it gets the gradient of a sparse first input, defined or not, and returns what the
-  // engine gets.
+  // If given, it takes the gradient of a sparse first input, which may be undefined, and returns
+  // the gradient to hand to the autograd engine.
   Tensor (*send_sparse)(const Tensor& grad) = nullptr;
   // Whether `vjp` only reads the indices of a sparse gradient, and hands them to nobody.
   bool borrows_indices = false;
@@ -102,8 +105,8 @@ const Derivative* derivative_of(const torch::autograd::Node* node);
 // Autograd then follows a change to either in place, or raises.
 Tensor as_view_of(const Tensor& base, Tensor alias, Tensor (*take)(const Tensor& base));
 
-// `result` shares the memory of a leaf. Its backward pass will raise if that was changed through
-// it.
+// For a `result` that shares the memory of a leaf. The backward pass will raise if that memory was
+// written through `result`.
 void forbid_writes_through(const Tensor& result);
 
 // For formulas that call other operators and choose their dtypes themselves.
@@ -111,7 +114,7 @@ struct WithoutAutocast {
   c10::impl::ExcludeDispatchKeyGuard guard{c10::autocast_dispatch_keyset};
 };
 
-// So that autograd notices when either of two tensors with the same memory is changed in place.
+// Gives `alias` the version counter of `base`, so that autograd notices a write to either.
 Tensor versioned_with(Tensor alias, const Tensor& base);
 
 // a + b, where an undefined tensor is 0.

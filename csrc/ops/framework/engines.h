@@ -50,7 +50,7 @@ void run_on(c10::Device device, const UnfoldView& view);
 void run_on(c10::Device device, const EdgeDotsView& view);
 void run_on(c10::Device device, const ScalingView& view);
 
-// Whether the slice engine takes a 16-bit slice input, and converts between 16 bits and float32.
+// Whether the slice engine takes 16-bit per-slice inputs, and converts between 16 and 32 bits.
 bool mixes_dtypes(c10::Device device);
 
 }  // namespace gradops

@@ -1,5 +1,5 @@
-// Tells an ordinary backward pass from one that is traced, batched or differentiated, and saves
-// such a pass the cost of the dispatcher.
+// Tells an ordinary backward pass from one that is traced, batched or differentiated, and saves the
+// ordinary pass the cost of the dispatcher.
 #pragma once
 
 #include <ATen/TensorSubclassLikeUtils.h>
@@ -11,8 +11,8 @@
 
 namespace gradops {
 
-// True if a backward pass may write through pointers and views, unseen by the dispatcher's layers.
-// While such an object lives, calls skip autograd's layer.
+// Converts to true if the backward pass may write through pointers and views, unseen by the
+// dispatcher. In that case, calls skip autograd's dispatch keys while this object lives.
 class PlainBackward {
  public:
   explicit PlainBackward(at::TensorList grads) {

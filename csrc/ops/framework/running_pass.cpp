@@ -89,7 +89,8 @@ bool in_backward_pass() {
 }
 
 Senders& senders_of_gradient() {
-  // The graph is scanned once for each pass, which then owns the result through a callback.
+  // The graph is scanned once for each backward pass. A queued callback keeps the counts alive
+  // until the pass ends.
   using Pass = std::map<std::pair<const autograd::Node*, uint32_t>, Senders>;
   static std::map<int, std::weak_ptr<Pass>> passes;
   static std::mutex passes_mutex;

@@ -9,25 +9,25 @@
 
 namespace gradops {
 
-// A hook of ours that hands the gradient to nobody.
+// A hook of ours that shows the gradient to no user code, so `gradient_is_seen` ignores it.
 struct DiscreetHook : torch::autograd::FunctionPreHook {};
 
 bool is_sparse(const torch::autograd::Edge& edge);
 
-// These concern the gradient that the running node of a backward pass returns for its first input,
-// which is sparse.
+// Below, "the gradient" is the one that the running node of a backward pass returns for its first
+// input, which is sparse.
 bool in_backward_pass();
 struct Senders {
   int all = 0;      // nodes of this pass that may still give the engine a gradient for that input
   int waiting = 0;  // those among them that have yet to call their `send_sparse`
-  Tensor withheld;  // what the earlier of those left for the last to send
+  Tensor withheld;  // the sum that earlier senders held back, for the last one to send
 };
 Senders& senders_of_gradient();
 at::TensorOptions options_of_gradient();
 bool checks_gradients_for_nan();
-// Whether a hook, or the caller of autograd.grad, will get it.
+// Whether a hook, or the caller of autograd.grad, will get the gradient.
 bool gradient_is_seen();
-// Whether nothing but a node that `borrows_indices` will.
+// Whether the gradient goes only to a node whose derivative `borrows_indices`.
 bool gradient_is_only_borrowed();
 // The backward pass of torch.sparse_coo_tensor detaches its result, which would drop terms from
 // higher derivatives. This mends each such node that the gradient will reach.

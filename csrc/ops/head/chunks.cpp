@@ -50,7 +50,7 @@ void add_product(Tensor sum, const Tensor& a, const Tensor& b, bool is_first) {
   if (a.scalar_type() != sum.scalar_type() && has_widening_product(a)) {
     at::addmm_out(sum, sum, a, b, sum.scalar_type(), kept, 1);
   } else if (a.scalar_type() == at::kBFloat16) {
-    // Rounding each term once costs no more than rounding their sum. float16 lacks the range.
+    // Rounding each partial product loses no more than rounding their sum. float16 lacks the range.
     is_first ? sum.copy_(a.mm(b)) : sum.add_(a.mm(b));
   } else if (needs_pieces(a, b)) {
     is_first ? sum.copy_(product_in_pieces(a, b)) : sum.add_(product_in_pieces(a, b));
@@ -130,7 +130,8 @@ HeadChunks::HeadChunks(const Head& head, uint32_t wanted, bool may_split_classes
       rows_(head.rows.empty() ? Tensor() : head.rows[0]),
       input_(head.input.reshape({head.scoring.target.numel(), head.input.size(-1)})),
       targets_(walked(head.scoring.target.reshape(-1)).to(at::kLong)) {
-  // The odd classes at the end get small products of their own, which spares a padded weight.
+  // The classes past the last multiple of kAlignedClasses get small products of their own, which
+  // avoids a padded copy of the weight.
   const int64_t classes = head.weight.size(0), odd = classes % kAlignedClasses;
   if (odd > 0) blocks_.emplace_back(classes - odd, odd);
   if (classes > odd) blocks_.emplace_back(0, classes - odd);
@@ -155,7 +156,8 @@ Tensor HeadChunks::unwalked(const Tensor& values) const {
   return all;
 }
 
-// The weight's gradient is rounded only after the walk, so until then its memory can hold logits.
+// A 16-bit weight's gradient is rounded only after the walk. Until then, chunks may take the memory
+// that the rounded gradient will need.
 int64_t HeadChunks::rows_per_chunk() const {
   const Tensor& weight = head_.weight;
   const int64_t rows = targets_.numel(), element = weight.element_size();
@@ -188,7 +190,8 @@ void HeadChunks::walk(c10::function_ref<void(const Chunk&)> visit) {
   }
 }
 
-// A chunk completes its part of the weight's gradient, and adds to the input's, which is smaller.
+// A chunk of classes completes its rows of the weight's gradient, and adds to the input's gradient,
+// which is the smaller of the two.
 void HeadChunks::walk_classes(c10::function_ref<void(const Chunk&)> visit) {
   const int64_t rows = targets_.numel(), pitch = pitch_of(head_.weight);
   const int64_t elements = smaller(kMostChunkBytes / input_.element_size(), kMostChunkRows * pitch);

@@ -8,7 +8,7 @@ namespace gradops {
 // The differentiable arguments of a head, and their gradients, in this order.
 enum HeadPart : uint8_t { kHeadInput, kHeadWeight, kHeadBias, kHeadParts };
 
-// The operators of a head begin with these arguments.
+// A head is a language model's last linear layer. Its operators begin with these arguments.
 struct Head {
   static constexpr size_t kSlots = kHeadParts + Scoring::kSlots + 1;
   static std::string schema();
@@ -27,7 +27,8 @@ struct Head {
   c10::SymInt classes() const { return weight.sym_size(0); }
 };
 
-// Any tensor with a value for each row is here a vector over the rows that are walked.
+// Here, a tensor with a value for each row is a vector over the walked rows, which are `Head::rows`
+// if that is given.
 class HeadChunks {
  public:
   struct Chunk {
@@ -36,7 +37,7 @@ class HeadChunks {
     Scoring scoring;
     int64_t first_class = 0;
 
-    // A 0-D or undefined tensor stays.
+    // This chunk's rows of `per_row`. A 0-D or undefined tensor is returned as it is.
     Tensor part_of(const Tensor& per_row) const;
   };
 
@@ -46,13 +47,13 @@ class HeadChunks {
 
   const Tensor& targets() const { return targets_; }
   Tensor walked(const Tensor& per_row) const;
-  // Back in the shape of the targets, with zeros for the other rows.
+  // Undoes `walked`: `values` in the shape of the targets, with zeros for the skipped rows.
   Tensor unwalked(const Tensor& values) const;
 
-  // Each visit must leave the logits' gradient in their place, if any gradient is wanted.
+  // If any gradient is wanted, `visit` must overwrite the chunk's logits with their gradient.
   void walk(c10::function_ref<void(const Chunk&)> visit);
 
-  // Sums over chunks of rows are not rounded to 16 bits. One that is not wanted is empty.
+  // Sums over chunks of rows are not rounded to 16 bits. A gradient that is not wanted is empty.
   Tensors gradients() const { return gradients_; }
 
  private:
@@ -72,7 +73,7 @@ class HeadChunks {
   Tensors gradients_;
 };
 
-// With zeros in the ignored rows, whose NaN would otherwise reach the weight's gradient.
+// `input` with zeros in the ignored rows, whose NaN would otherwise reach the weight's gradient.
 Tensor counted_rows(const Tensor& input, const Scoring& scoring);
 
 // The gradients of a head's parts, with nothing written.

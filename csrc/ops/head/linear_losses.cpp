@@ -110,7 +110,8 @@ const Derivative kLinearLossDerivative{"GradopsLinearCrossEntropyBackward",
                                        nullptr,
                                        positions(1, 2, 3)};
 
-// Counting the rows that are not ignored waits for the device, which nothing may record.
+// Finding the rows that are not ignored waits for the device, so it is skipped under a trace, a
+// transform or graph capture.
 Head head_for(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
               Scoring scoring) {
   Head head{input, weight, bias.value_or(Tensor()), std::move(scoring)};
@@ -123,8 +124,8 @@ Head head_for(const Tensor& input, const Tensor& weight, const OptionalTensor& b
   return head;
 }
 
-// The gradients that the forward pass can take. Those of float16 need the loss's true scale, which
-// only the backward pass knows.
+// A bit for each gradient that the forward pass can compute. Gradients in float16 need the loss
+// scale, which only the backward pass knows.
 uint32_t early_gradients(const Head& head) {
   if (head.input.scalar_type() == at::kHalf) return 0;
   const Stack slots = head.slots();

@@ -36,10 +36,10 @@ IndexResult result_in(const Tensor& array) {
   return {array.data_ptr(), array.scalar_type() == at::kLong};
 }
 
-// `row` holds offsets if `compressed`. With `loops`, see GroupingView's spare line. With `reports`,
-// a seventh result holds its findings, and a GPU leaves a malformed index for the caller to raise.
-// With `seals`, the caller hands the arrays to nobody; see seal.h. With `wide`, they are int64
-// whatever the sizes.
+// `row` holds offsets if `compressed`. For `loops`, see GroupingView::has_spare_line. With
+// `reports`, a seventh result holds GroupingView::findings, and a GPU leaves a malformed index for
+// the caller to raise. With `seals`, the caller hands the arrays to nobody; see seal.h. With
+// `wide`, the arrays are int64 whatever the sizes.
 std::vector<Tensor> build_pattern(const Tensor& row, const Tensor& col, c10::SymInt rows,
                                   c10::SymInt cols, bool compressed,
                                   std::optional<c10::SymInt> loops, bool reports,
@@ -54,7 +54,7 @@ std::vector<Tensor> build_pattern(const Tensor& row, const Tensor& col, c10::Sym
   TORCH_CHECK_VALUE(!loops || (!compressed && *loops >= 0 && *loops <= rows && *loops <= cols), op,
                     ": loops must fit on the diagonal of entries given as coordinates");
 
-  // Or a pattern that was first needed for an evaluation could not be used for training.
+  // Leaves inference mode, so that a pattern first built for evaluation can serve training too.
   std::optional<c10::InferenceMode> ordinary_tensors;
   if (c10::InferenceMode::is_enabled() && !row.is_meta()) ordinary_tensors.emplace(false);
 

@@ -9,7 +9,7 @@
 
 namespace gradops {
 
-// The six arrays. On the CPU, malformed indices raise a c10::ValueError.
+// Returns a Pattern's six arrays. On the CPU, malformed indices raise a c10::ValueError.
 std::vector<at::Tensor> build_compressed(const at::Tensor& offsets, const at::Tensor& col,
                                          const c10::SymInt& rows, const c10::SymInt& cols);
 

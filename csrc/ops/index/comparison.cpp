@@ -23,11 +23,11 @@ struct Answer {
   at::cuda::CUDAEvent done;
 };
 
-// Making an answer takes longer than launching the kernel, so the last one is kept. It is never
-// destroyed at exit, when CUDA may be gone.
+// Constructing an Answer takes longer than launching the kernel, so the last one is reused. It is
+// never destroyed at exit, when CUDA may be gone.
 std::atomic<Answer*> spare_answer{nullptr};
 
-// It hangs on the tensor that stands for the comparison.
+// Attached to the tensor that the caller holds as a handle to the comparison.
 struct Comparison final : c10::BackendMeta {
   explicit Comparison(c10::DeviceIndex device) : answer(spare_answer.exchange(nullptr)) {
     if (!answer || answer->done.device_index() != device) answer = std::make_unique<Answer>();

@@ -40,7 +40,8 @@ class EdgeProducts {
   }
 
  private:
-  // Anything else, and whatever is wrong, is left to sddmm.
+  // Whether the kernel with a thread for each dot product applies. Other calls, and invalid ones,
+  // go to sddmm.
   bool suits_a_thread_each(const Tensor& vectors, const Tensor& features) const {
     constexpr int64_t kMostWidth = 64;
     const Tensor& partners = arrays_[4];

@@ -15,7 +15,7 @@ class Maps {
 
   bool has_scores() const { return !atts_.empty(); }
   size_t count() const { return scores_only_ ? 0 : weights_.size(); }
-  // These also hold for a weight of which a backward pass kept only the shape.
+  // These two also work on a weight of which a backward pass kept only the shape.
   c10::SymInt rows_of(size_t map) const { return weights_[map].sym_size(-2); }
   at::ScalarType dtype() const { return weights_[0].scalar_type(); }
 
@@ -24,20 +24,20 @@ class Maps {
   int64_t stacked_rows() const;
 
   struct Stacked {
-    Tensor weights, biases;  // the second is undefined if no map has a bias
+    Tensor weights, biases;  // `biases` is undefined if no map has a bias
   };
   // For ordinary tensors, unseen by autograd. It also sets `spare_row` to zeros, if that is
   // defined.
   Stacked stack(Values biases, at::ScalarType type, const Tensor& spare_row) const;
-  // From differentiable operators.
+  // The stacked weights, built from differentiable operators.
   Tensor composed_weights() const;
 
   struct Unfolded {
     Tensor weight;
     std::array<Tensor, kMostAtts> atts;
   };
-  // From the gradient of the matrix to those of the first map and the vectors `att`. If `is_plain`,
-  // it may write over `stacked`.
+  // Turns the stacked matrix's gradient into the gradients of the first map and of the vectors
+  // `att`. If `is_plain` (see PlainBackward), it may overwrite `stacked`.
   Unfolded unfold(const Tensor& stacked, bool is_plain) const;
 
  private:

@@ -228,7 +228,7 @@ Tensors packed_vjp(const Call& call, const Tensors& grads) {
     by_role = attention_gradients(packed.attention, upstreams, wanted);
     if (call.needs(kPacked)) results[kPacked] = packed.pack(by_role, out_grad);
   }
-  // After the long kernels, for which the GPU may be waiting.
+  // Queued after the long attention kernels, so that an idle GPU gets those first.
   add_bias_gradient();
   results[kEntryBias] = by_role[kBias];
   if (call.needs(kEdge)) results[kEdge] = packed.flat(plus(by_role[kEdgeKey], by_role[kEdgeValue]));

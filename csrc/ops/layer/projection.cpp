@@ -45,7 +45,7 @@ void project(const c10::OperatorHandle&, torch::jit::Stack* stack) {
               x.scalar_type());
   const int64_t rows = x.size(0), width = maps.stacked_rows();
   const bool spare = arguments[kSpareColumns].toBool();
-  // The scores must not put the heads of later rows out of alignment.
+  // GAT's score columns would misalign the heads of later rows, so the rows are padded.
   const bool pads = maps.has_scores() && maps.count() > 0;
   const int64_t pitch = pads ? round_up(width, width > 256 ? 32 : 8) : width;
   const Tensor packed = at::empty_strided({rows + spare, width}, {pitch, 1}, x.options());
@@ -65,7 +65,8 @@ void project(const c10::OperatorHandle&, torch::jit::Stack* stack) {
   torch::jit::push(*stack, packed, weights, first);
 }
 
-// Only `_packed_attention` gets the whole result, so its gradient is nobody else's to keep.
+// Adds `of_first` to the first block of `grad`. That may be done in place, because only
+// `_packed_attention` gets the whole result, so nobody else holds its gradient.
 Tensor with_first_block(const Tensor& grad, const Tensor& of_first, bool is_plain) {
   if (!is_plain) {
     return grad.add(

@@ -18,13 +18,13 @@ int64_t reduction_named(const Checks& check, std::string_view name);
 struct ClassTargets {
   Tensor target, weight;  // `weight` may be undefined
   int64_t ignore_index;
-  c10::SymInt classes;  // of which the logits may hold only some
+  c10::SymInt classes;  // in all; the logits at hand may hold only some
 
   // `rows` has a target for each of its slices along `dim`.
   void check(const Checks& check, Argument rows, int64_t dim) const;
 
-  // `tensors` needs no labels. `tensors.a` holds the classes from `first_class` on. Each class's
-  // weight is read if the options give the classes a share.
+  // Fills in `tensors.labels` itself. `tensors.a` holds the classes from `first_class` on. Every
+  // class's weight is read if `options.class_share` is not 0.
   void run(const Checks& check, Formula formula, const FormulaOptions& options,
            SliceTensors tensors, int64_t dim, int64_t first_class = 0,
            const Summary& summary = {}) const;

@@ -37,7 +37,7 @@ bool is_ordinary_memory(const c10::DataPtr& memory) {
 
 at::Tensor consume(const at::Tensor& tensor, const char* message) {
   c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
-  // Lending the memory to NumPy ends `resizable`.
+  // A storage whose memory was lent to NumPy is no longer `resizable`.
   if (!tensor.is_non_overlapping_and_dense() || tensor.numel() == 0 ||
       storage.nbytes() != tensor.nbytes() || !storage.resizable() ||
       !is_ordinary_memory(storage.data_ptr())) {
@@ -49,7 +49,7 @@ at::Tensor consume(const at::Tensor& tensor, const char* message) {
                                storage.allocator(), false);
   storage.release_data_and_set_meta_custom_data_ptr_error_msg_(message);
   storage.set_resizable(false);
-  // Whoever took the address earlier holds the old storage, which must keep the memory from reuse.
+  // Code that took the address earlier holds the old storage, which must keep the memory alive.
   storage.set_data_ptr_noswap({nullptr, new c10::Storage(inherited),
                                [](void* held) { delete static_cast<c10::Storage*>(held); },
                                tensor.device()});

@@ -40,7 +40,7 @@ FormulaOptions smoothed(double smoothing, const c10::SymInt& classes) {
 
 // Returns the loss, the two numbers for each slice that the gradient needs, and the sum of the
 // targets' weights, which is empty without a reduction. With `widens` the loss is not rounded to 16
-// bits. Exported programs pass the last argument, which counts for nothing: they never overwrite.
+// bits. `inplace_backward` is ignored. Exported programs pass it, but never overwrite their logits.
 std::tuple<Tensor, Tensor, Tensor, Tensor> loss_kernel(const Tensor& input, const Tensor& target,
                                                        const OptionalTensor& weight,
                                                        int64_t ignore_index, int64_t reduction,
@@ -103,10 +103,10 @@ struct Gradient {
                 class_dim(input), first_class);
   }
 
-  // These are differentiable.
+  // This method and those below are differentiable.
 
   Tensor operator()() const;
-  // For an upstream gradient of 1, and not rounded to 16 bits.
+  // The gradient for an upstream gradient of 1, not rounded to 16 bits.
   Tensor unit() const {
     Gradient other = *this;
     other.grad = at::ones_like(maximum);
@@ -115,7 +115,7 @@ struct Gradient {
   }
   Tensor slice_sums(const Tensor& x) const { return x.sum(class_dim(input)); }
 
-  // The derivative with respect to `input`, which is symmetric, times `change`.
+  // The loss's Hessian with respect to `input`, which is symmetric, times `change`.
   Tensor curvature(const Tensor& change) const {
     const int64_t dim = class_dim(input);
     const Tensor labels = target.to(at::kLong), ignored = labels == ignore_index;
@@ -133,7 +133,7 @@ struct Gradient {
   }
 };
 
-// Laid out like `input`, so that neither is transposed.
+// The result is laid out like `input`, so that the engine transposes nothing.
 Tensor gradient_kernel(const Tensor& grad, const Tensor& input, const Tensor& target,
                        const OptionalTensor& weight, const Tensor& maximum, const Tensor& excess,
                        const OptionalTensor& divisor, int64_t ignore_index, double smoothing,

@@ -63,7 +63,7 @@ struct Distillation {
       return logs.masked_fill(absent, 0);
     };
     const Tensor own = where_possible(log_student), other = where_possible(log_teacher);
-    // Held finite, because the derivatives of `logaddexp` are NaN at -inf.
+    // The clamp keeps `other` finite, because the derivatives of `logaddexp` are NaN at -inf.
     const Tensor mixed =
         beta == 1 ? other
                   : (own + std::log1p(-beta)).logaddexp(other.clamp_min(-1e4) + std::log(beta));

@@ -73,8 +73,8 @@ const Derivative kLogSumExpGradDerivative =
     LogSumExpDerivatives<Slices>::of_gradient("GradopsLogsumexpGradBackward", 0);
 // NOLINTEND(bugprone-throwing-static-initialization)
 
-// Several dims as one, which stands where the first of them did. That copies `input` if their
-// strides don't let them merge.
+// Merges several dims into one, at the place of the first. This copies the input if its strides
+// don't allow a view.
 struct Joined {
   Joined(const Checks& check, const Tensor& given, at::IntArrayRef dims, bool keepdim) {
     check.strided({"input", given});
@@ -122,7 +122,7 @@ Tensor logsumexp(const Tensor& input, at::IntArrayRef dims, bool keepdim) {
   const Joined joined(Checks("logsumexp"), input, dims, keepdim);
   const Tensor result = std::get<0>(kLogSumExp(joined.input, joined.dim, false));
   if (dims.size() != 1) return result.view_symint(joined.result_shape);
-  // From a shape alone, a DTensor could not tell which dim of size 1 goes.
+  // Not a reshape: from a shape alone, a DTensor could not tell which dim of size 1 is dropped.
   return keepdim ? result : result.squeeze(joined.dim);
 }
 

@@ -1,12 +1,12 @@
 // Derivatives of log-sum-exp and of its gradient, for any way of grouping elements.
 //
 // The forward operator takes the input first, and returns the result, the maximum and the sum. The
-// backward one begins with the upstream gradient, the input and those two, which only save reading
-// the input twice and so get no gradient.
+// backward operator begins with the upstream gradient, the input, the maximum and the sum. The last
+// two only save reading the input twice, and so get no gradient.
 //
-// `Groups` is made from a call and the position of its first further argument. It provides
-// gradient(grad, input, maximum, sum), total(x) with a value for each group, and sum(x), which
-// broadcasts back to x's shape.
+// Both operators end with the arguments that describe the groups. `Groups` is made from a call and
+// the position of the first of those. It provides gradient(grad, input, maximum, sum), total(x)
+// with a value for each group, and sum(x), which broadcasts back to x's shape.
 #pragma once
 
 #include <ATen/TensorOperators.h>
@@ -19,7 +19,7 @@ namespace gradops {
 template <class Groups>
 class LogSumExpDerivatives {
  public:
-  // `saved` names the further arguments that are tensors, from 0 on.
+  // `saved` has a bit for each tensor among the arguments that describe the groups, counted from 0.
   static Derivative of_result(const char* name, uint32_t saved) {
     return {name,
             1,

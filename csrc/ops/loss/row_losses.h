@@ -16,7 +16,7 @@ struct PerRow {
   Argument logits;
   c10::SymIntArrayRef shape;
 
-  // All in the accumulation type. An undefined tensor stays so.
+  // These three return tensors in the accumulation type. An undefined tensor stays undefined.
   Tensors allocate(size_t count) const;
   Tensor saved(Argument given) const;
   Tensor upstream(Argument given) const;  // may also be 0-D
@@ -25,7 +25,7 @@ struct PerRow {
 void check_positive(const Checks& check, const char* name, double value);
 void refuse_tracked(const Checks& check, Argument constant);
 
-// Whether a derivative or a batch rides on any of these. A gradient must then be composed of
+// Whether autograd or vmap follows any of `values`. A gradient must then be composed of
 // differentiable operators, and so its fused operator needs no rules of its own.
 bool is_transformed(Values values);
 

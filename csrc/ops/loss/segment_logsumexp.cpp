@@ -45,7 +45,7 @@ std::tuple<Tensor, Tensor, Tensor> grouped_logsumexp_kernel(const Tensor& src,
   const auto per_group = [&](double of_empty_group) {
     const Tensor made = at::empty_symint(per_group_shape(src, offsets, dim),
                                          src.options().dtype(accumulation_dtype(src)));
-    // The CPU's engine goes by entries, and so may pass an empty group by.
+    // The CPU's engine walks the entries, and so may never write an empty group's value.
     return has_work(made) && (made.is_cpu() || !has_work(src)) ? made.fill_(of_empty_group) : made;
   };
   const Tensor maximum = per_group(0), sum = per_group(0), result = per_group(-INFINITY);

@@ -81,7 +81,7 @@ EntropyTerms EntropyTerms::checked(const Checks& check, std::string_view reducti
 }
 
 Tensor EntropyTerms::loss(const Tensors& scores) const {
-  // A term without a share is left out, because its score may be infinite.
+  // A term with a factor of 0 is left out, because its score may be infinite.
   Tensor rows = smoothing < 1 ? at::rsub(scores[kLabelScore], 0, 1 - smoothing) : Tensor();
   if (smoothing > 0) rows = plus(rows, at::rsub(scores[kSpreadScore], 0, smoothing).div(classes));
   if (z_loss > 0) rows = rows.addcmul(scores[kLogSumScore], scores[kLogSumScore], z_loss);

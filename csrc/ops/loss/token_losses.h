@@ -7,7 +7,7 @@
 
 namespace gradops {
 
-// From a public function's arguments, which it checks.
+// Checks a public function's arguments, and makes a Scoring of them.
 Scoring scoring_for(const char* caller, const Tensor& target, const OptionalTensor& weight,
                     int64_t ignore_index, double logit_scale, std::optional<double> softcap,
                     double temperature = 1, double smoothing = 0);

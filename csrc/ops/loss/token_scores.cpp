@@ -108,7 +108,7 @@ Tensor Scoring::composed_gradient(const Tensor& logits, const Tensors& scores,
     const Tensor weights = weight.defined() ? weight.to(z.scalar_type()) : at::ones_like(z);
     sum = plus(sum, upstream(kSpreadScore) * (weights - probabilities * weights.sum(-1, true)));
   } else if (grads[kSpreadScore].defined()) {
-    // Any shift of the log-probabilities cancels, and their mean leaves the least to round.
+    // Any shift of the log-probabilities cancels. Shifting by their mean rounds the least.
     const Tensor gaps = (z - z.detach().amax(-1, true)).masked_fill(probabilities == 0, 0);
     const Tensor mean = (probabilities.detach() * gaps.detach()).sum(-1, true);
     const Tensor terms = probabilities * (gaps - mean);
@@ -153,7 +153,8 @@ void ScoresUpstream::write_gradient(const Scoring& scoring, const Tensor& logits
   options.log_sum_share = share_of(kLogSumScore);
   (scoring.smooths ? options.class_share : options.entropy_share) = share_of(kSpreadScore);
   SliceTensors tensors{logits, {}, result, per_row};
-  // A sum of log-probabilities may be infinite, and is not needed.
+  // With smoothing, the spread score is a sum of log-probabilities. It may be infinite, and the
+  // gradient does not need it.
   if (scoring.smooths) tensors.per_slice[2] = Tensor();
   ClassTargets{scoring.target, scoring.weight, scoring.ignore_index, classes}.run(
       scoring.checks(), scoring.cap != 0 ? Formula::kCappedScoresGrad : Formula::kTokenScoresGrad,

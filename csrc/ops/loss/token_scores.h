@@ -34,7 +34,7 @@ struct Scoring {
   std::string caller;  // the function that an error names
 
   static Scoring in(Values slots);
-  // The differentiable arguments `first`, then these, then `rest`.
+  // An operator's arguments: the differentiable ones in `first`, this scoring's, and then `rest`.
   Stack between(Stack first, Values rest = {}) const;
 
   Checks checks() const { return Checks(caller.c_str()); }
@@ -48,13 +48,13 @@ struct Scoring {
   Tensor composed_gradient(const Tensor& logits, const Tensors& scores, const Tensors& grads) const;
 };
 
-// What a fused gradient takes after the scoring.
+// The arguments that a fused gradient operator takes after those of `Scoring`.
 struct ScoresUpstream {
   static constexpr const char* kSchema =
       "Tensor maximum, Tensor excess, Tensor spread, Tensor? grad_label, Tensor? grad_log_sum, "
       "Tensor? grad_spread, int first_class, SymInt? classes";
 
-  std::array<Tensor, kMostPerSlice> per_row;  // the first six slots
+  std::array<Tensor, kMostPerSlice> per_row;  // the six tensors of kSchema
   int64_t first_class;                        // of the logits at hand
   c10::SymInt classes;
 

@@ -10,12 +10,12 @@ namespace {
 
 using torch::jit::Stack;
 
-// Both directions take these after `x`.
+// The forward and backward operators both take these arguments after `x`.
 constexpr const char* kAggregationSchema =
     "Tensor? weights, Tensor? edge, Tensor? t, Tensor[] pattern, int reduce, bool by_entry, "
     "bool relu, float shift, float constant_t";
 enum Slot : uint8_t { kArrays = kParts, kReduce, kByEntry, kRelu, kShift, kConstantT, kSlots };
-// The backward operator goes on with these.
+// The further arguments of the backward operator.
 enum GradSlot : uint8_t { kUpstream = kSlots, kStatisticsSlot, kSignsSlot, kWanted, kGradSlots };
 
 c10::IValue or_none(const Tensor& tensor) { return tensor.defined() ? tensor : c10::IValue(); }
@@ -90,7 +90,8 @@ Tensor spread_kernel(const Tensor& x, at::TensorList arrays) {
 
 const Operator<decltype(spread_kernel)> kSpread("gradops::_spread");
 
-// A sum is linear in its inputs. Its ReLU has left signs, if there is an `edge`.
+// A sum is linear in `x` and `edge`, so their gradients read neither. A ReLU does read `x`, unless
+// there is an `edge`: the forward pass has then saved the signs.
 uint32_t unread_parts(Values arguments, uint32_t wanted) {
   if (arguments[kReduce].toInt() > static_cast<int64_t>(Reduce::kMean)) return 0;
   if (wanted == positions(kPartWeights)) return positions(kPartWeights);

@@ -7,8 +7,8 @@
 
 namespace gradops {
 
-// Exported programs hold these as numbers. The last is a softmax that gives its own weights no
-// gradient.
+// Exported programs hold these as numbers. kConstantSoftmax passes no gradient through the
+// softmax's weights.
 enum class Reduce : uint8_t { kSum, kMean, kMax, kMin, kSoftmax, kConstantSoftmax };
 
 // The differentiable operands, by their place among the arguments.
@@ -23,7 +23,7 @@ using ByPart = std::array<Tensor, kParts>;
 //   t         [1] or [channels], in any floating dtype
 struct Aggregation {
   ByPart in;
-  // If `by_entry`, only its rows' offsets and order are read, and there is no `edge`.
+  // If `by_entry`, only the offsets and order of the rows are read, and there is no `edge`.
   Pattern pattern;
   Reduce reduce = Reduce::kSum;
   bool by_entry = false, relu = false;
@@ -51,7 +51,7 @@ ByPart aggregate_gradients(const Aggregation& call, const Aggregated& upstream, 
 
 // Gives each entry its row of `x`, which is [batch..., rows, channels].
 Tensor spread_rows(const Pattern& pattern, const Tensor& x);
-// Its adjoint.
+// The adjoint of `spread_rows`: sums the entries of each row.
 Tensor sum_entries(const Pattern& pattern, const Tensor& values);
 
 }  // namespace gradops

@@ -5,7 +5,7 @@
 
 namespace gradops {
 
-// `forward` gives the statistics and the signs. Its `out` only stands for the result's shape.
+// `forward` gives the statistics and the ReLU's signs. Of `forward.out`, the values are not read.
 class ComposedAggregation {
  public:
   ComposedAggregation(const Aggregation& call, const Aggregated& forward);
@@ -23,9 +23,9 @@ class ComposedAggregation {
 
   const Aggregation& call_;
   const Tensor model_;
-  // All by entry. An undefined factor is 1.
+  // These four have a row for each entry. An undefined factor counts as 1.
   Tensor activated_, is_shut_;
-  Tensor by_message_, by_t_;  // the derivatives of the entry's row
+  Tensor by_message_, by_t_;  // the derivatives of the entry's row of the result
 };
 
 }  // namespace gradops

@@ -60,7 +60,7 @@ class MessageCall {
     }
   }
 
-  // Of [batch..., index, channels] or [batch..., index].
+  // `tensor` is [batch..., index, channels] or [batch..., index].
   HeadOperand operand(const Tensor& tensor) {
     return tensor.defined() ? engine.operand(with_one_head(tensor, rank_)) : HeadOperand{};
   }
@@ -105,7 +105,7 @@ Lines rows_over_entries(const Pattern& pattern) {
   return lines;
 }
 
-// The caller of a call that is `by_entry` knows the user's name for its indices.
+// With `by_entry`, the caller reports malformed indices, because it knows the user's name for them.
 template <class View>
 void run_blaming(const Checks& check, const Aggregation& call, c10::Device device,
                  const View& view) {

@@ -1,4 +1,4 @@
-// The operators of message passing that take users' words and shapes.
+// The public operators of message passing, which take names such as "sum" and the user's shapes.
 #include <ATen/ops/_unsafe_view.h>
 
 #include "ops/framework/operators.h"
@@ -105,7 +105,7 @@ Tensor segment_reduce(const Tensor& src, const OptionalTensor& index, const Opti
   });
 }
 
-// The statistics come from a forward pass of its own.
+// Runs the forward pass again if the reduction needs its statistics.
 ByPart gradients_alone(const Aggregation& call, const Tensor& grad, uint32_t wanted) {
   const WithoutAutocast exact_dtypes;
   Aggregated upstream;

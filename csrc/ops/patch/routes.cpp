@@ -19,7 +19,7 @@ struct Silence final : c10::WarningHandler {
 // Tests set it to 0, to reach the kernels with small tensors.
 int64_t least_gpu_elements = 1 << 24;
 
-// The kernels hold no state, so a call that is running in another thread loses nothing by this.
+// The kernels hold no state, so removing them does not harm a call that runs in another thread.
 void route_stock(bool on) {
   using Key = c10::DispatchKey;
   // Never destroyed, because the dispatcher may go first.
@@ -51,7 +51,7 @@ void route_stock(bool on) {
 
 bool is_plain(const Tensor& tensor) {
   using Key = c10::DispatchKey;
-  // The allowed keys are listed, because the others differ between versions of PyTorch.
+  // Lists the allowed keys, because the set of all other keys differs between versions of PyTorch.
   constexpr c10::DispatchKeySet kPlain{
       Key::CPU,         Key::CUDA,        Key::Sparse,          Key::SparseCsr,
       Key::Conjugate,   Key::Negative,    Key::ADInplaceOrView, Key::AutogradFunctionality,

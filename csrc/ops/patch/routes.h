@@ -1,12 +1,12 @@
-// The kernels that `patch()` gives PyTorch's own operators. Every call of those passes through
-// them, which is why they are not in Python.
+// The kernels that `patch()` gives PyTorch's own operators. They are in C++ because every call of a
+// patched operator passes through them.
 #pragma once
 
 #include <torch/library.h>
 
 namespace gradops {
 
-// Each takes a library for the namespace aten and the key that its parameter names.
+// Each takes a library for the namespace aten, at the dispatch key that its parameter names.
 void route_products(torch::Library& autograd);
 void route_cross_entropy(torch::Library& composite);
 void route_logsumexp(torch::Library& autograd);
@@ -14,7 +14,8 @@ void route_softmax_gradients(torch::Library& device);
 void route_sparse_softmaxes(torch::Library& composite);
 void route_sparse_mm(torch::Library& composite);
 
-// Neither traced, transformed, named nor nested, and on a device that this build serves.
+// Whether `tensor` is neither traced, transformed, named nor nested, and is on a device that this
+// build serves.
 bool is_plain(const at::Tensor& tensor);
 
 inline bool is_plain_strided(const at::Tensor& tensor) {
@@ -27,23 +28,24 @@ inline bool is_plain_sparse(const at::Tensor& tensor) {
          is_plain(tensor);
 }
 
-// Whether a trace is recording the calls. It must hold PyTorch's operators, because it outlives the
-// patch.
+// Whether a trace is recording the calls. A trace outlives the patch, so it must record PyTorch's
+// operators instead of ours.
 bool is_traced();
 
 // Whether a trace, or a dispatch mode such as selective checkpointing, sees the calls.
 bool is_watched();
 
-// Activation checkpointing works through such hooks. It runs a call again, perhaps on the other
-// side of a patch, and hands what that saved to the first call's backward pass.
+// Activation checkpointing works through saved-tensor hooks. It runs a call again, perhaps after
+// the patch has begun or ended, and hands the second run's saved tensors to the first run's
+// backward pass.
 bool has_saved_tensor_hooks();
 
-// Whether a GPU is done with `tensor` sooner than the host can launch the kernels for it, or the
-// CPU has it in cache, where PyTorch's extra passes cost little.
+// Whether `tensor` is so small that a GPU waits for the host's launches, or that the CPU has it in
+// cache. PyTorch's extra passes then cost little.
 bool is_too_small_to_gain(const at::Tensor& tensor);
 
-// Calls PyTorch's autograd kernel of `Stock`. The patch replaces it for the CPU's and CUDA's
-// autograd keys, but not for AutogradOther.
+// Calls PyTorch's own autograd kernel for the operator `Stock`. The patch replaces that kernel at
+// the CPU's and CUDA's autograd keys, so it is reached through AutogradOther.
 template <class Stock, class... Arguments>
 auto stock_autograd(c10::DispatchKeySet keys, const Arguments&... arguments) {
   return Stock::redispatch((keys & c10::after_autograd_keyset).add(c10::DispatchKey::AutogradOther),

@@ -1,4 +1,4 @@
-// Takes cross-entropy and log-sum-exp. Whatever PyTorch would refuse is left for it to refuse.
+// Stands in for cross-entropy and log-sum-exp. A call that PyTorch would refuse is left to PyTorch.
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/cross_entropy_loss_native.h>
 #include <ATen/ops/logsumexp_ops.h>
@@ -22,7 +22,7 @@ const Derivative kEntropyStandInDerivative = with(
                                             call[2].toOptional<Tensor>(), call[3].toInt(),
                                             kReductions[call[4].toInt()], call[5].toDouble())};
                }},
-    // PyTorch saves log-probabilities of its own, so a program may go on to change the logits.
+    // Copies the logits: PyTorch does not save them, so a program may overwrite them.
     &Derivative::copied_arguments, positions(0));
 
 const Derivative kLogSumExpStandInDerivative{
@@ -41,7 +41,7 @@ bool takes_input(const Tensor& input) {
          !torch::autograd::isFwGradDefined(input);
 }
 
-// The kernels take up to four numbers for each slice, where PyTorch takes a second slice.
+// Our kernels allocate up to four numbers for each slice, where PyTorch copies the slice.
 bool saves_memory(const Tensor& input, int64_t slice_length) {
   const auto number_bytes = static_cast<int64_t>(c10::elementSize(accumulation_dtype(input)));
   return slice_length * input.element_size() >= 4 * number_bytes;

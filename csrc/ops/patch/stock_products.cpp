@@ -1,8 +1,8 @@
-// Takes torch.sparse.mm, and `@` and `matmul` of a sparse tensor that one of these operators made.
+// Stands in for torch.sparse.mm, and for `@` and `matmul` of our operators' sparse results.
 //
-// The last two end in aten::mm or aten::mv, whose autograd kernels record a gradient of rows ×
-// columns. Sparse and strided tensors share their autograd keys, and the sparse keys come only
-// after that record.
+// `@` and `matmul` end in aten::mm or aten::mv, whose autograd kernels record a dense gradient of
+// rows × columns. Sparse and strided tensors share their autograd keys, and the sparse keys are
+// dispatched too late to prevent that.
 #include <ATen/autocast_mode.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/_sparse_mm_native.h>
@@ -32,7 +32,7 @@ Tensor product_kernel(const Tensor& mat, const Tensor& other) {
   return (other.dim() == 1 ? kVectorProduct : kProduct)(mat, other);
 }
 
-// Under autocast the other two may have another dtype than `mat`.
+// Under autocast, the gradient and the dense operand may have another dtype than `mat`.
 Tensors product_vjp(const Call& call, const Tensors& grads) {
   const Tensor& mat = call.tensor(0);
   const at::ScalarType type = mat.scalar_type();
@@ -47,8 +47,9 @@ bool stock_has_product(const Tensor& mat) {
          !(mat.layout() == at::kSparseCsc && mat.requires_grad());
 }
 
-// A checkpoint may hold a backward pass that makes a graph. If the patch begins or ends before the
-// recomputation, PyTorch's node and ours must save the same tensors in it, so ours takes its steps.
+// Whether the backward pass must take PyTorch's steps. A checkpoint may contain a backward pass
+// that records a graph. If the patch begins or ends before the recomputation, PyTorch's node and
+// ours must save the same tensors in that graph.
 bool follows_stock(const Call& call, const Tensor& grad) {
   const Tensor& mat = call.tensor(0);
   return c10::GradMode::is_enabled() && has_saved_tensor_hooks() && stock_has_product(mat) &&
@@ -74,7 +75,8 @@ Tensors sparse_mm_vjp(const Call& call, const Tensors& grads) {
   return {of_mat, stock_grad_of_other(call, grad)};
 }
 
-// For `@`, PyTorch's gradient has a value at every position. Whoever looks at it must get that.
+// For `@`, PyTorch's gradient of the sparse matrix is dense. A hook or caller that sees the
+// gradient must get the dense one.
 Tensors matmul_vjp(const Call& call, const Tensors& grads) {
   const Tensor grad = strided_grad(grads[0]), &other = call.tensor(1);
   const auto of_mat = [&]() -> Tensor {
@@ -110,15 +112,16 @@ const Derivative kMmDerivative =
     with(product_derivative(unread_factors, true), &Derivative::vjp, matmul_vjp);
 const Derivative kMvStandInDerivative = with(kMmDerivative, &Derivative::saves_last_first, false);
 
-// What PyTorch can't do stays ours under a mode that is not a trace.
+// A trace always gets PyTorch's product. Other dispatch modes get it if it exists for `mat`.
 bool must_stay_stock(const Tensor& mat) {
   return stock_has_product(mat) ? is_watched() : is_traced();
 }
 
-// Our nodes read a gradient only at the stored entries, so no result changes.
+// Whether one of our operators made `mat`. Our nodes read a gradient only at the stored entries, so
+// a sparse gradient in place of PyTorch's dense one changes no result.
 bool is_ours(const Tensor& mat, const Tensor& other, int64_t other_dims) {
   const torch::autograd::Node* maker = mat.grad_fn().get();
-  // Autocast has already put its cast between.
+  // Looks past the cast that autocast has put after our operator.
   if (maker != nullptr && maker->name() == "ToCopyBackward0")
     maker = maker->next_edge(0).function.get();
   return derivative_of(maker) != nullptr && is_plain_sparse(mat) && is_plain_strided(other) &&
@@ -141,8 +144,9 @@ bool is_matrix_of_numbers(const Tensor& tensor) {
          (is_float(type) || type == at::kComplexFloat || type == at::kComplexDouble);
 }
 
-// For a constant CSR or CSC matrix, PyTorch's product is as fast and takes no scratch memory. In a
-// checkpoint, which may hold a backward pass too, only PyTorch's saves the same tensors for that.
+// For a CSR or CSC matrix that needs no gradient, PyTorch's product is as fast and takes no scratch
+// memory. A checkpoint leaves COO to PyTorch too: it may contain a backward pass, in which our
+// product would save other tensors.
 bool leaves_constant_to_stock(const Tensor& mat) {
   const bool is_narrow = c10::isReducedFloatingType(mat.scalar_type()) ||
                          at::autocast::is_autocast_enabled(mat.device().type());

@@ -1,4 +1,4 @@
-// Takes the backward pass of the dense softmax and log-softmax.
+// Stands in for the backward pass of the dense softmax and log-softmax.
 #include <ATen/ops/_log_softmax_backward_data_cpu_dispatch.h>
 #include <ATen/ops/_softmax_backward_data_cpu_dispatch.h>
 

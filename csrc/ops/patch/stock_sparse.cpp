@@ -1,5 +1,5 @@
-// Takes torch.sparse.softmax and log_softmax. They are taken above autograd, so that a backward
-// pass that runs after the patch has ended is ours too.
+// Stands in for torch.sparse.softmax and log_softmax. They are replaced above autograd, so that a
+// backward pass that runs after the patch has ended is ours too.
 #include <ATen/ops/_sparse_log_softmax_native.h>
 #include <ATen/ops/_sparse_softmax_native.h>
 

@@ -29,8 +29,8 @@ inline void check_index(const Checks& check, const std::optional<Tensor>& index,
                     ": num_nodes must not be negative, but is ", *num_nodes);
 }
 
-// The shape of the result depends on it, so this waits for the device. A trace needs the number
-// that was read to be that size itself.
+// The number of groups gives the result its shape, so this waits for the device. The arithmetic
+// comes before `item`, because a trace needs the number that was read to be the size itself.
 inline c10::SymInt count_groups(const Checks& check, const Tensor& index) {
   if (TORCH_GUARD_OR_FALSE(index.sym_numel().sym_eq(0))) return 0;
   c10::SymInt groups = index.max().to(at::kLong).clamp_min(0).add(1).item().toSymInt();
@@ -38,12 +38,12 @@ inline c10::SymInt count_groups(const Checks& check, const Tensor& index) {
   return groups;
 }
 
-// For a call that no engine will see.
+// Checks the offsets of a call without entries, which no engine will see.
 inline void require_no_entries(const Tensor& offsets) {
   require_indices(offsets.eq(0).all(), "offsets", "must all be 0 where there are no entries");
 }
 
-// A view without its groups. It keeps alive what its operands point to.
+// A SegmentView whose groups are yet to be set. It keeps alive what its operands point to.
 class SegmentValues {
  public:
   SegmentValues(Formula formula, const FormulaOptions& options, const Tensor& a, const Tensor& b,
@@ -61,7 +61,7 @@ class SegmentValues {
     values.result = operand(result);
   }
 
-  // Of a tensor shaped like the values, except along their dim.
+  // `tensor` is shaped like the values, except along their segmented dim.
   Operand operand(const Tensor& tensor) {
     if (!tensor.defined()) return {};
     const int64_t length = tensor.size(dim_), inner = view.values.inner;

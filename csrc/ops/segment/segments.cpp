@@ -28,9 +28,9 @@ bool suits_table(const Tensor& values, int64_t dim, const c10::SymInt& groups) {
   constexpr int64_t kFreeCells = 1 << 15, kCellsPerElement = 4;
   if (!values.is_cuda() || values.scalar_type() == at::kDouble) return false;
   const c10::SymInt heads = heads_of(values, dim);
-  // Fewer entries are sorted in one launch, which does next to nothing if they are in order. A
-  // guard on their number would split an exported range, so `run_segments` decides for a symbolic
-  // one.
+  // Up to `table_least_entries`, an index is sorted in one launch, which does next to nothing if it
+  // is in order. A guard on the number of entries would split an exported range, so `run_segments`
+  // decides when that number is symbolic.
   return !TORCH_STATICALLY_KNOWN_TRUE(
              values.sym_size(dim).sym_le(cuda::tuning.table_least_entries)) &&
          TORCH_GUARD_OR_FALSE(heads.sym_le(cuda::tuning.table_most_heads)) &&
@@ -40,7 +40,7 @@ bool suits_table(const Tensor& values, int64_t dim, const c10::SymInt& groups) {
          TORCH_GUARD_OR_FALSE(values.sym_numel().sym_le(kMostElements));
 }
 
-// The same on the CPU, as far as it can be said without a look at the index.
+// Whether the CPU may sum the groups in a table, as far as can be told without reading the index.
 bool may_suit_cpu_table(const Tensor& values, int64_t dim) {
   return values.is_cpu() && values.scalar_type() != at::kDouble && dim == 0 &&
          TORCH_GUARD_OR_FALSE(heads_of(values, dim).sym_le(cpu::kMostTableHeads));

@@ -16,7 +16,7 @@ struct Segments {
   int64_t dim = 0;
   SoftmaxKind kind;
 
-  // The groups of `values`' entries with equal keys. `view` needs no `wide` and no `keys`.
+  // Groups the entries of `values` by key. `view.wide` and `view.keys` need not be set.
   static Segments with_equal_keys(KeyView view, const Tensor& values, SoftmaxKind kind);
 
   Tensor softmax(const Tensor& src) const;

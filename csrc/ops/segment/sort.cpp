@@ -23,7 +23,7 @@ Sorted allocate_sorted(const c10::SymInt& count, const c10::SymInt& bound, c10::
   return {at::empty_symint({1, count}, options), at::empty_symint({count}, options)};
 }
 
-// Finding the largest index would make CUDA wait for the host, so a missing bound is assumed.
+// Finding the largest index would make the host wait for the GPU, so kNarrowBound is the default.
 Sorted sort_index_kernel(const Tensor& index, std::optional<c10::SymInt> num_nodes) {
   const c10::SymInt bound = num_nodes.value_or(kNarrowBound);
   if (index.is_meta()) return allocate_sorted(index.sym_numel(), bound, index.device());

@@ -49,7 +49,7 @@ bool suits_cusparse(const SpmmView& view) {
   // With room to spare for cuSPARSE's own 32-bit sums of extents.
   constexpr int64_t kMostElements = 1 << 30;
   if (larger(lines.entries, larger(lines.count, lines.partner_count)) > kMostElements) return false;
-  // It refuses more entries than places, which repeated pairs can make.
+  // cuSPARSE refuses more entries than rows × columns, which repeated pairs can make.
   if (lines.entries > lines.count * lines.partner_count) return false;
   uintptr_t addresses = 0;
   for (const void* data : std::initializer_list<const void*>{
@@ -59,8 +59,8 @@ bool suits_cusparse(const SpmmView& view) {
          view.sums.index == 1 && lines.offsets.wide == lines.partners.wide;
 }
 
-// It is set to the current stream. Making a thread's first handle may allocate, which a capture
-// would otherwise forbid.
+// Returns a handle that is set to the current stream. Making a thread's first handle may allocate,
+// which graph capture forbids unless its mode is relaxed.
 cusparseHandle_t current_handle() {
   const c10::cuda::CUDAStreamCaptureModeGuard beside_capture(cudaStreamCaptureModeRelaxed);
   return at::cuda::getCurrentCUDASparseHandle();
@@ -82,7 +82,7 @@ struct PreparedMatrix {
     matrix.reset(made);
   }
 
-  // Only its own stream is sure to have checked the indices before later work reads them.
+  // Only on the stream that prepared the matrix is the check of its indices sure to come first.
   bool serves(const SpmmView& view, cudaDataType other_type) const {
     return type == other_type && columns == view.shape.lines.partner_count &&
            stream == c10::cuda::getCurrentCUDAStream();

@@ -61,7 +61,7 @@ Tensor accumulated(const Tensor& leaf, const Tensor& fresh) {
   if (grad.layout() == at::kSparseCsc) grad = as_coo(grad);
   if (grad.is_sparse() && is_plain_csr(leaf)) {
     grad = without_duplicates(grad);
-    // It has all the leaf's entries, so an equal count means that it has no others.
+    // `grad` has all the leaf's entries, so an equal count means that it has no others.
     if (grad._nnz() == leaf._nnz()) grad = sparse_like(values_at(grad, leaf), leaf);
   }
   return held.defined() ? sum(held, grad) : grad;

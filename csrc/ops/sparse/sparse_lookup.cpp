@@ -113,7 +113,7 @@ Tensor read_at_entries(const Tensor& source, const Tensor& pattern) {
   if (source.layout() == at::kStrided) return read_strided(source, target);
   SparseParts parts(source.is_sparse() ? source : searchable(source));
   if (!parts.shares_pattern_with(target)) return read_sparse(parts, target);
-  // A COO tensor hands out its own member, which must not get the result's history.
+  // A COO tensor hands out its own values tensor, which must not get the result's autograd history.
   return parts.compressed() ? parts.values : parts.values.alias();
 }
 

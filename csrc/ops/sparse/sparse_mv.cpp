@@ -18,7 +18,7 @@ namespace {
 
 // [n, 1, k] from a vector or from k of them as columns. A complex number takes two places.
 Tensor as_features(const Tensor& vector) {
-  // Each view is a node of the graph.
+  // The usual case takes a single view, because each view adds a node to the graph.
   if (vector.dim() == 2 && !vector.is_complex()) return vector.unsqueeze(1);
   return (vector.is_complex() ? at::view_as_real(vector.resolve_conj()) : vector.unsqueeze(1))
       .flatten(1)
@@ -29,7 +29,7 @@ Tensor times_i(const Tensor& x) { return x.mul(c10::complex<double>(0, 1)); }
 
 class SparseMatrix {
  public:
-  // If a step `records` a graph, it saves the index arrays.
+  // If autograd `records` a graph, that graph saves the index arrays, so they are copied first.
   SparseMatrix(const Checks& check, Argument given, bool records)
       : matrix_(coalesced(check, given)),
         pattern_(records ? pattern_of(matrix_) : matrix_),
@@ -77,7 +77,7 @@ class SparseMatrix {
   Tensors arrays_;
 };
 
-// The steps' own errors speak of a pattern that the caller never saw.
+// Rewords the errors of spmm and sddmm, which speak of a pattern that the caller never saw.
 template <class Body>
 auto with_matrix(const Checks& check, Argument mat, bool records, Body body) {
   try {
@@ -145,7 +145,8 @@ Tensors sparse_mv_grad(const Checks& check, const Tensor& grad, const Tensor& ma
                        const Tensor& vec, std::array<bool, 2> wanted) {
   return with_matrix(check, {"mat", mat}, is_tracked(mat) || is_tracked(grad) || is_tracked(vec),
                      [&](const SparseMatrix& matrix) {
-                       // First, because its transposition needs the most memory.
+                       // The vector's gradient comes first, because transposing the matrix needs
+                       // the most memory.
                        const Tensor of_vec = wanted[1] ? matrix.times(grad, true) : Tensor();
                        return Tensors{wanted[0] ? matrix.outer(grad, vec) : Tensor(), of_vec};
                      });

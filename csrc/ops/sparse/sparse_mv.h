@@ -6,7 +6,7 @@
 
 namespace gradops {
 
-// Of any layout: 2-D, and floating or complex.
+// Checks that `mat`, of any layout, is 2-D and floating or complex.
 void check_matrix(const Checks& check, Argument mat);
 
 // The caller has checked the shapes and types.

@@ -144,7 +144,7 @@ SparseParts SparseParts::as_coo(int64_t sparse_dims) {
 }
 
 KeyView row_major_keys(at::IntArrayRef shape, int64_t dims, int64_t without) {
-  // torch refuses shapes whose number of elements overflows, so this can't either.
+  // torch refuses shapes whose number of elements overflows, so `bound` can't overflow.
   KeyView view;
   view.bound = 1;
   for (int64_t d = dims - 1; d >= 0; --d) {

@@ -17,14 +17,14 @@ class SparseParts {
   explicit SparseParts(const Tensor& sparse);
 
   bool compressed() const { return layout != at::kSparse; }
-  // Batch and sparse dims.
+  // The number of batch and sparse dims.
   int64_t indexed_dims() const { return static_cast<int64_t>(shape.size()) - dense_dims; }
   int64_t batch_dims() const { return compressed() ? indexed_dims() - 2 : 0; }
   // For compressed layouts: the dim that `indices` run along, and that of `offsets`.
   int64_t plain_dim() const { return indexed_dims() - (layout == at::kSparseCsr ? 1 : 2); }
   int64_t line_dim() const { return indexed_dims() - (layout == at::kSparseCsr ? 2 : 1); }
 
-  // True only if it is known without reading an index.
+  // True only if the patterns are known to be equal without reading an index.
   bool shares_pattern_with(const SparseParts& other) const;
 
   // Valid while this object lives.

@@ -97,7 +97,7 @@ Derivative entry_softmax_derivative(uint32_t saved_arguments) noexcept {
 }
 
 const Derivative kEntrySoftmaxDerivative = entry_softmax_derivative(positions());
-// It saves the input too, as PyTorch's operator does.
+// The stand-in saves the input too, as PyTorch's operator does.
 const Derivative kSoftmaxStandInDerivative = entry_softmax_derivative(positions(0));
 
 const Operator<decltype(entry_softmax_kernel)> kEntrySoftmax("gradops::_entry_softmax");

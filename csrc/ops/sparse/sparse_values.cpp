@@ -62,8 +62,9 @@ Tensor scatter_to_strided(const Tensor& sparse, const Tensor& values) {
   return values.new_zeros(rows).index_put(where, entries).view(pattern.shape);
 }
 
-// A leaf takes over the memory of its gradient, so that must be nobody else's. `values` is that of
-// the incoming `grad`, or an alias of it which makes `aliases` more.
+// Clones `values` unless nobody else holds their memory, because a leaf takes over the memory of
+// its gradient. `values` belong to the incoming `grad`; `aliases` counts our own further references
+// to their storage.
 Tensor unshared(const Tensor& values, const Tensor& grad, size_t aliases) {
   const bool exclusive =
       grad.use_count() == 1 && values.has_storage() && values.storage().use_count() <= 1 + aliases;
@@ -72,7 +73,7 @@ Tensor unshared(const Tensor& values, const Tensor& grad, size_t aliases) {
 
 Tensor values_of_gradient(const Tensor& grad) {
   if (grad.layout() != at::kStrided) return strided_grad(grad);
-  // A borrower that passes the values on asks `unshared` itself.
+  // A node that `borrows_indices` calls `unshared` itself if it passes the values on.
   return gradient_is_only_borrowed() ? grad : unshared(grad, grad, 0);
 }
 
@@ -89,7 +90,8 @@ Tensors values_at_vjp(const Call& call, const Tensors& grads) {
 
 Tensors sparse_like_vjp(const Call& call, const Tensors& grads) {
   const Tensor values = values_at(grads[0], call.tensor(1));
-  // Inside this library, the values go straight to a kernel that only reads them.
+  // With `own_indices` (argument 2) the caller is one of our operators, which passes the values
+  // straight to a kernel that only reads them.
   return {call[2].toBool() ? values : unshared(values, grads[0], 1)};
 }
 
@@ -109,7 +111,7 @@ const Derivative kSparseLikeDerivative = with(
         {"GradopsSparseTensorBackward", 1, positions(1), positions(), sparse_like_vjp}, pattern_of),
     &Derivative::borrows_indices, true);
 
-// These two save their pattern as it is given.
+// The next two derivatives save their pattern without copying it.
 const Derivative kValuesOverDerivative =
     with_sparse_arguments({"GradopsSparseValuesBackward", 1, positions(1), positions(),
                            [](const Call& call, const Tensors& grads) -> Tensors {

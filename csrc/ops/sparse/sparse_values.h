@@ -10,15 +10,15 @@ namespace gradops {
 // The values of `source`, of any layout, at the entries of `pattern`; 0 where it has none.
 Tensor values_at(const Tensor& source, const Tensor& pattern);
 
-// A tensor with the layout of `pattern`, and copies of its index tensors.
+// A sparse tensor of `values`, with the layout of `pattern` and copies of its index tensors.
 Tensor sparse_like(const Tensor& values, const Tensor& pattern);
 
-// The same, as the gradient of the running node's first input. It shares the indices of `pattern`
-// if no user can get it.
+// Like `sparse_like`, for the gradient of the running node's first input. The result shares the
+// indices of `pattern` if no user code can see that gradient.
 Tensor gradient_like(const Tensor& values, const Tensor& pattern);
 
-// The pattern of `sparse` for a backward pass, in a copy: autograd does not notice a write to the
-// tensors that a sparse one was built from. Its values are not for use.
+// A copy of the pattern of `sparse`, to save for a backward pass: autograd does not notice a write
+// to the tensors that a sparse one was built from. The copy's values are placeholders.
 Tensor pattern_of(const Tensor& sparse);
 
 // The values that `sparse` stores. `pattern` is `pattern_of(sparse)`, or `sparse` itself if no
