@@ -11,7 +11,7 @@ struct ExpConstants {
   static constexpr bool kDouble = sizeof(A) == 8;
   static constexpr int kDegree = kDouble ? 13 : 7;
   static constexpr A kZeroBelow = kDouble ? -746 : -104, kInfiniteAbove = kDouble ? 710 : 89;
-  // Adding it leaves a small number's nearest integer in the lowest bits.
+  // Adding kRounder to a small number leaves its nearest integer in the sum's lowest bits.
   static constexpr A kRounder = kDouble ? 0x1.8p52 : 0x1.8p23;
 
   A per_ln2 = A(1.44269504088896340736);
@@ -26,7 +26,7 @@ struct ExpConstants {
   }
 };
 
-// x = k ln 2 + r, so exp(x) = 2ᵏ exp(r). For NaN, and from kZeroBelow to kInfiniteAbove.
+// x = k ln 2 + r, so exp(x) = 2ᵏ exp(r). x must be NaN, or lie from kZeroBelow to kInfiniteAbove.
 template <class M>
 struct Exponential {
   using V = typename M::Value;
@@ -53,7 +53,7 @@ struct Exponential {
     return series * power_of_two(half) * power_of_two(low_k - half);
   }
 
-  // The same bits, if they are those of a normal number.
+  // A cheaper `value()`, which is right only if the result is a normal number.
   GRADOPS_INLINE V normal_value() const {
     return M::from_bits(M::bits(series) + (low_k << Layout::kMantissaBits));
   }

@@ -24,7 +24,7 @@ struct GateView {
   Input gate, up;
   Input grad;                 // null in the forward pass
   void* result = nullptr;     // with `grad`, the gradient of `gate`
-  void* up_result = nullptr;  // with `grad`, that of `up`
+  void* up_result = nullptr;  // with `grad`, the gradient of `up`
 };
 
 // Every activation is x times a function that rises from 0 to 1.

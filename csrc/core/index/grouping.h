@@ -20,7 +20,7 @@ struct IndexResult {
   GRADOPS_INLINE void set(int64_t i, int64_t value) const { store_index(data, wide, i, value); }
 };
 
-// Bits that say what an engine saw.
+// The bits of GroupingView::findings.
 constexpr uint32_t kFoundMalformed = 1;
 GRADOPS_INLINE constexpr uint32_t found_reordered(int side) { return 2U << side; }
 

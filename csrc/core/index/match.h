@@ -13,7 +13,8 @@ struct Survey {
 };
 
 // Finds an index in a long line that is out of order, where scanning for each would take quadratic
-// time. A line's open-addressed table is slots [2 * begin, 2 * end), which hold 1 + a place in it.
+// time. A line's open-addressed table is slots [2 * begin, 2 * end). A slot holds 1 + an entry's
+// position in the line, or 0.
 struct LineTable {
   uint32_t* slots;
   int64_t begin, end;
@@ -34,7 +35,7 @@ struct MatchView {
   static constexpr int64_t kMissing = -1, kMalformed = -2;
 
   Entries target, source;
-  // Source and target have equal storage and counts, so entry i may well be entry i.
+  // Source and target have equal storage and counts, so their patterns may be identical.
   bool comparable = false;
   // Maps target coordinates to an element (strided source), a row-major position (coordinates) or
   // a line (compressed).
@@ -135,7 +136,7 @@ struct MatchView {
       found = partition_point(found, end, [&](int64_t i) { return source.indices[i] < plain; });
     } else if (table.is_used()) {
       found = end;
-      // The first of any repeats, in whatever order they entered the table.
+      // Takes the earliest of repeated indices, in whatever order they entered the table.
       table.probe(plain, [&](uint32_t slot) {
         const int64_t entry = table.begin + slot - 1;
         if (slot != 0 && entry < found && source.indices[entry] == plain) found = entry;

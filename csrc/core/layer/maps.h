@@ -19,15 +19,16 @@ struct StackView {
   Dtype given_type{}, stacked_type{};
   int64_t inputs = 0;
   const void *weights[kMostMaps] = {}, *biases[kMostMaps] = {};  // a null bias is zeros
-  int64_t rows[kMostMaps] = {};                                  // that each adds to the matrix
+  int64_t rows[kMostMaps] = {};  // how many each map adds to the matrix
   AttVectors atts;
   int64_t stacked_rows = 0;
   void* stacked_weights = nullptr;
-  // These two have an element for each stacked row, and may be null. The second is set to zeros.
+  // These two have an element for each stacked row, and may be null. `spare_row` is set to zeros.
   void *stacked_biases = nullptr, *spare_row = nullptr;
 };
 
-// Takes the gradient of the rows that the vectors `att` added back to them and to the first map.
+// Turns the gradient of the rows that the vectors `att` added into the gradients of those vectors
+// and of the first map.
 struct UnfoldView {
   Dtype type{};
   int64_t inputs = 0;

@@ -7,8 +7,8 @@
 
 namespace gradops {
 
-// The widest head that the fused kernels take. A warp holds it in registers, which in float64 are
-// too few beyond the usual widths.
+// The widest head that the fused kernels take: kMostUsualHeadWidth in float64, and otherwise
+// kMostHeadWidth. A warp must hold the head in registers.
 constexpr int kMostUsualHeadWidth = 256, kMostHeadWidth = 1024;
 
 // The operands of core/pattern/scores.h, or their gradients. Those that a score does not take, or a
@@ -16,9 +16,10 @@ constexpr int kMostUsualHeadWidth = 256, kMostHeadWidth = 1024;
 struct AttentionOperands {
   HeadOperand row;         // by row
   HeadOperand col, value;  // by column, with one head for each group of heads
-  // By entry, in the caller's order. Only `bias` may be wide.
+  // By entry, in the caller's order. Only `bias` may be in the accumulation type.
   HeadOperand bias, edge_key, edge_value;
-  // With one index. `scale` is in the accumulation type, and replaces the constant scale.
+  // Shared by all rows and columns. `scale` is in the accumulation type, and replaces the constant
+  // scale.
   HeadOperand att, scale;
 };
 

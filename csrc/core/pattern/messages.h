@@ -17,11 +17,12 @@ struct Messages {
   int64_t batches = 1, channels = 1;
   int64_t heads = 1;    // more only for a plain sum's forward pass on CUDA, which is `spmm`
   HeadOperand x;        // by column; a null one counts as 0
-  HeadOperand edge;     // by entry; likewise
+  HeadOperand edge;     // by entry; a null one counts as 0
   HeadOperand weights;  // by entry, with one channel or all; null ones count as 1
   bool relu = false;
   double shift = 0;
-  // See reductions.h. `t` has one index, is in the accumulation type, and replaces the constant.
+  // The factor t of reductions.h. If not null, `t` replaces `constant_t`; it is shared by all rows,
+  // and is in the accumulation type.
   double constant_t = 1;
   HeadOperand t;
 
@@ -31,7 +32,7 @@ struct Messages {
 };
 
 // Where the ReLU lets a gradient through: bit k of byte b stands for channel kSignsPerByte * b + k.
-// It lets the backward pass of a sum do without `x` and `edge`.
+// With these signs, the backward pass of a sum can do without `x` and `edge`.
 constexpr int kSignsPerByte = 4;
 struct Signs {
   uint8_t* data = nullptr;  // contiguous [batches, entries, bytes]

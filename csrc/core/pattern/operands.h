@@ -1,4 +1,4 @@
-// What all work on a sparsity pattern is described with. Strides count elements.
+// How a sparsity pattern and its operands are described to an engine. Strides count elements.
 #pragma once
 
 #include "core/common.h"
@@ -26,7 +26,7 @@ struct HeadOperand {
 // and none is stored.
 struct Dropout {
   const int64_t* seeds = nullptr;  // one for each batch; null without dropout
-  uint64_t drop_below = 0;         // of 2³²
+  uint64_t drop_below = 0;         // drops if a 32-bit hash is below this
   double kept_gain = 1;
 
   // SplitMix64. `place` is position * heads + head.

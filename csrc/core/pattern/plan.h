@@ -9,7 +9,7 @@ namespace gradops {
 struct alignas(16) Task {
   uint64_t begin;
   uint32_t line_low;
-  uint16_t entries_and_one;  // 0 if there is no task
+  uint16_t entries_and_one;  // the number of entries plus 1; 0 if there is no task
   uint16_t line_high;
 };
 
@@ -28,7 +28,7 @@ struct LinePlan {
   int piece_entries = 0;  // a line with more is heavy, and is cut into equal pieces
   int short_entries = 0;  // a line with more is long
   PlanCounts room{};      // the most that any pattern of this size can have
-  PlanCounts counts{};    // no fewer than there are; the rest of the room holds no task
+  PlanCounts counts{};    // at least the true counts; the rest of the room holds no task
   int64_t lines = 0;
   char* memory = nullptr;  // on the device
   // Whether work on the current stream may use the plan's counters, which saves clearing its own.

@@ -1,7 +1,6 @@
-// What the unfused steps of attention hand to an engine. Their walk needs no plan, so it
-// serves a sparse matrix that is seen only once. On CUDA a Pattern's spmm runs as an aggregation.
-// There is at least one batch, head and line,
-// and no operand is wide.
+// What the unfused steps of attention hand to an engine. Their walk needs no plan, so it serves a
+// sparse matrix that is seen only once. On CUDA a Pattern's spmm runs as an aggregation. There is
+// at least one batch, head and line, and no operand is `wide`.
 #pragma once
 
 #include "core/pattern/operands.h"

@@ -51,7 +51,7 @@ struct ExtremeReduction {
   static constexpr Reduction kKind = Reduction::kExtreme;
 
   V reference = M::splat(-std::numeric_limits<typename M::Scalar>::infinity());  // t * m, or NaN
-  V total{};  // how many messages have it
+  V total{};  // how many messages equal the extreme
 
   GRADOPS_INLINE void add(V m, V t) { merge({t * m, M::splat(1)}, t); }
   GRADOPS_INLINE void merge(const ExtremeReduction& other, V /*t*/) {
@@ -61,7 +61,7 @@ struct ExtremeReduction {
     reference = M::max_or_nan(reference, key);
   }
   GRADOPS_INLINE V result(V t) const { return total == 0 ? V{} : t * reference; }
-  // A row that holds a NaN gives that to each of its messages, as `torch.amax` does.
+  // A row that holds a NaN gives a NaN gradient to each of its messages, as `torch.amax` does.
   GRADOPS_INLINE V divisor() const {
     return reference == reference ? M::max(total, M::splat(1)) : reference;
   }
@@ -79,7 +79,7 @@ struct SoftmaxReduction {
 
   V reference{};  // the message with the largest t * m
   V total{};      // Σ exp(t * (m - reference))
-  V weighted{};   // the same with each term times m
+  V weighted{};   // Σ exp(t * (m - reference)) * m
 
   GRADOPS_INLINE void add(V m, V t) { merge({m, M::splat(1), m}, t); }
   GRADOPS_INLINE void merge(const SoftmaxReduction& other, V t) {
@@ -100,8 +100,8 @@ struct SoftmaxReduction {
   }
 
  private:
-  // A compiler may fuse the product that made `m` into the difference, which would leave the
-  // reference a gap to itself.
+  // A compiler may fuse the product that made `m` into the subtraction, so that m - reference is
+  // not 0 even for the reference message itself.
   static GRADOPS_INLINE V gap(V m, V reference, V t) {
     return m == reference ? V{} : t * (m - reference);
   }

@@ -6,12 +6,12 @@
 
 namespace gradops {
 
-// A strip's lines, and the partners that are multiplied with them at a time.
+// The lines in a strip, and the partners that one matrix multiplication takes.
 constexpr int kStripLines = 16, kStripStep = 16;
 
 struct alignas(8) StripPartner {
   uint32_t partner;
-  uint32_t lines;  // bit i: the strip's line i has it. 0 pads the list to whole steps.
+  uint32_t lines;  // bit i: line i of the strip has this partner. 0 pads the list to whole steps.
 };
 
 struct alignas(8) StripSpan {
@@ -51,8 +51,8 @@ struct StripPlanView {
   StripPlan plan;
 };
 
-// An AttentionView or AttentionGradView that goes by strips if both plans suit them. The forward
-// pass gives that of the rows twice.
+// An AttentionView or AttentionGradView that runs by strips if both plans suit them. The forward
+// pass gives the rows' plan as `columns` too.
 template <class View>
 struct WithStrips {
   View view;

@@ -14,14 +14,14 @@ GRADOPS_INLINE V weighted(V weight, V value) {
 }
 
 // KL(softmax(a) ‖ softmax(b)) in one pass. Writes each input's maximum and the logarithm of its sum
-// of exponentials, and then the divergence twice, where JensenShannon writes its two.
+// of exponentials. Then it writes the divergence twice, to match JensenShannon's two outputs.
 template <class M>
 struct KullbackLeibler : ReduceOnly<M, 6, 0, 2> {
   using V = typename M::Value;
   using Scalar = typename M::Scalar;
   static constexpr Scalar kInfinity = std::numeric_limits<Scalar>::infinity();
-  // kDifferences weighs the first input's gap, less the second's, by the term. It may overflow on
-  // masked logits whose terms later vanish, so a true infinity is counted apart.
+  // With gap = logit - maximum, kDifferences sums term * (a's gap - b's gap). It may overflow on
+  // masked logits whose terms later vanish, so kInfinities counts true infinities apart.
   enum Side : uint8_t { kSecondMax, kSecondSum, kDifferences, kInfinities };
   static constexpr int kSideSums = 4;
   static constexpr bool kSecondMaximum = true;

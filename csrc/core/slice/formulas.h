@@ -6,7 +6,7 @@
 
 namespace gradops {
 
-// Where the value that a slice's terms are taken against comes from.
+// A slice's reference is the value that `term` gets beside each element. This names its source.
 enum class Reference : uint8_t {
   kNone,
   kRunningMax,  // the largest `magnitude` so far
@@ -43,12 +43,12 @@ struct FormulaBase {
   static constexpr bool kReadsSliceInput = Source == Reference::kSliceInput;
   static constexpr bool kWritesSliceOutput = false;
   static constexpr int kPerSlice = kReadsSliceInput;  // operands with one value for each slice
-  static constexpr int kReadPerSlice = kPerSlice;     // the first so many; the others are written
+  static constexpr int kReadPerSlice = kPerSlice;     // how many leading ones are read, not written
   static constexpr bool kReduces = true, kMaps = true;
   static constexpr int kSideSums = 0;
   // Each slice has a label, which names one of its elements, and `b` is then a `Class`.
   static constexpr bool kLabelled = false, kWeighsClasses = false;
-  // If not, a pass that only reduces need not read the second input.
+  // If false, a pass that only reduces need not read the second input.
   static constexpr bool kReducesSecond = Inputs == 2;
   // The result is a multiple of the term, so an engine may keep the term instead of calling `map`.
   static constexpr bool kMapScalesTerm = false;
@@ -122,7 +122,7 @@ struct SumOfExponentials : FormulaBase<M, 1, Reference::kRunningMax> {
   static GRADOPS_INLINE V term(V x, V, V maximum) { return M::exp_of_gap(x - maximum); }
 
  protected:
-  // The largest element's term is 1, so the addend shows only in a slice that is all -inf.
+  // The largest element's term is 1, so the tiny addend matters only in a slice that is all -inf.
   static GRADOPS_INLINE V divisor(V sum, const FormulaOptions& options) {
     return sum + M::splat(options.safe ? FloatLayout<typename M::Scalar>::kSmallestNormal : 0);
   }

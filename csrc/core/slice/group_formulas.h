@@ -25,8 +25,8 @@ struct GroupSum : ReduceOnly<M, 2> {
   }
 };
 
-// Writes the extreme, the same times the sign, and how many entries have it. A running maximum
-// passes a NaN by, so the count takes it instead.
+// Writes the extreme, the extreme times the sign, and how many entries equal it. A running maximum
+// skips a NaN, so the count carries the NaN instead.
 template <class M>
 struct GroupExtreme : ReduceOnly<M, 3> {
   using V = typename M::Value;
@@ -44,8 +44,9 @@ struct GroupExtreme : ReduceOnly<M, 3> {
   }
 };
 
-// The gradient of either. Reads the upstream gradient, and then GroupExtreme's last two outputs or
-// nothing and GroupSum's last. A sum needs no input.
+// The gradient of GroupSum or GroupExtreme. Its first input is the upstream gradient. For an
+// extreme, the other two are GroupExtreme's last two outputs. For a sum, the third is GroupSum's
+// last output, and the values themselves are not needed.
 template <class M>
 struct GroupShare : MapOnly<M, 3> {
   using V = typename M::Value;

@@ -35,8 +35,8 @@ struct NormGradView : NormView {
   }
 };
 
-// In these, `centred` is an element less its row's mean, and `pulled` is its gradient times the
-// weight. Without centring, both means count as 0.
+// Below, `centred` is an element less its row's mean, and `pulled` is the upstream gradient times
+// the weight. Without centring, the means of the row and of `pulled` count as 0.
 template <class M>
 struct NormalisedRow {
   using V = typename M::Value;
@@ -55,7 +55,7 @@ struct NormalisedRowGrad : NormalisedRow<M> {
 
   V mean_pulled, along;
 
-  // `mean_product` is that of `pulled * centred`.
+  // `mean_product` is the row's mean of `pulled * centred`.
   GRADOPS_INLINE NormalisedRowGrad(V mean_square, typename M::Scalar eps, V mean_pulled,
                                    V mean_product)
       : NormalisedRow<M>(mean_square, eps),

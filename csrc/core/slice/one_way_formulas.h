@@ -1,6 +1,6 @@
 // Formulas that only reduce or only map. A loss is one of each, with two numbers for each slice
-// saved between them: the maximum and a sum. Their logarithm alone would lose the sum of a slice
-// with a large maximum.
+// saved between them: the maximum and a sum. The log-sum-exp alone would round the sum away in a
+// slice with a large maximum.
 #pragma once
 
 #include "core/slice/formulas.h"
@@ -20,11 +20,11 @@ struct Class {
 // What a labelled formula knows of its slice.
 template <class M>
 struct Label {
-  MaskOf<M> counts;                      // false if it is ignored
-  typename M::Value weight, weight_sum;  // of its own class, and of all
+  MaskOf<M> counts;                      // false if the slice is ignored
+  typename M::Value weight, weight_sum;  // of the label's class, and of all classes
 };
 
-// Instead of `finish` and `map`, such a formula defines
+// Instead of `finish` and `map`, a formula that only reduces defines
 //
 //   void conclude(reference, sum, sides, label, options, outputs)   its written per-slice operands
 //
@@ -51,15 +51,15 @@ struct ReduceOnly : FormulaBase<M, Inputs, Reference::kRunningMax> {
   static GRADOPS_INLINE V magnitude(V x, Second, NoFactors = {}) {
     return x;
   }
-  // The maximum of elements whose largest magnitude is given. A costly rising function is thus
-  // applied once, not to each element.
+  // Turns the largest `magnitude` of some elements into their maximum. A costly rising function is
+  // thus applied once, not to each element.
   template <class Given>
   static GRADOPS_INLINE V maximum_at(V magnitude, const Given&) {
     return magnitude;
   }
 };
 
-// Instead of `term` and `finish`, such a formula defines
+// Instead of `term` and `finish`, a formula that only maps defines
 //
 //   Factors prepare(inputs, label, options)   from its kPerSlice inputs, of which a null one is 1
 template <class M, int PerSlice, int Inputs = 1>
@@ -69,7 +69,7 @@ struct MapOnly : FormulaBase<M, Inputs, Reference::kNone> {
 };
 
 // Adding 0 keeps the compiler from fusing the product with the subtraction of a rounded maximum,
-// which would leave the largest logit a gap.
+// after which the largest logit would differ from the maximum.
 template <class V>
 GRADOPS_INLINE V rounded_product(V a, V b) {
   return a * b + V{};
@@ -87,7 +87,7 @@ GRADOPS_INLINE V log_one_plus(V x) {
 template <class M>
 struct LogSumExp : ReduceOnly<M, 3> {
   using V = typename M::Value;
-  // Equal infinities have no gap, or +inf would give NaN.
+  // Equal infinities count as a difference of 0, or +inf would give NaN.
   static GRADOPS_INLINE V rescale(V from, V to) {
     return M::exp_of_gap(from == to ? M::splat(0) : from - to);
   }
@@ -162,7 +162,7 @@ struct CrossEntropy : CrossEntropyOf<M, false> {};
 template <class M>
 struct SmoothedCrossEntropy : CrossEntropyOf<M, true> {};
 
-// Reads the first two outputs of CrossEntropy, the upstream gradient, and what divides that.
+// Reads the first two outputs of CrossEntropy, the upstream gradient, and that gradient's divisor.
 template <class M>
 struct CrossEntropyGrad : MapOnly<M, 4> {
   using V = typename M::Value;
@@ -184,7 +184,8 @@ struct CrossEntropyGrad : MapOnly<M, 4> {
             counted(per_term * (spread - own * excess)), counted(grad * share)};
   }
   static GRADOPS_INLINE V map(V x, Class<M> of, Factors f) {
-    // The minimum drops a NaN, so that an ignored slice gets zeros. Any other has NaN factors.
+    // The minimum drops a NaN, so that an ignored slice gets zeros. A slice that counts still gets
+    // the NaN, through its factors.
     const V term = M::exp_of_gap(M::min(M::splat(0), x - f.maximum));
     return (of.is_label ? (term - 1) * f.scale + f.at_label : term * f.scale) -
            f.per_class * of.weight;

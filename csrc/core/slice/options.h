@@ -1,4 +1,4 @@
-// What a view says of its formula. Engines that run none need not see the formulas themselves.
+// A formula's name and options, for code that need not include the formulas themselves.
 #pragma once
 
 #include <cstdint>
@@ -14,7 +14,7 @@ struct FormulaOptions {
   bool averages = false;       // a sum is divided by its number of terms
   // Of a smoothed label: the probability that its own class keeps, and what every class gets.
   double label_share = 1, class_share = 0;
-  // What a row's log-sum-exp and its entropy count for in a gradient.
+  // The factors of a row's log-sum-exp and of its entropy in a gradient.
   double log_sum_share = 0, entropy_share = 0;
   // A logit x is read as `scale * x`, or in a capped formula as `cap * tanh(scale * x)`.
   double scale = 1, cap = 0;

@@ -57,7 +57,7 @@ struct Partial<F, 0> {
   GRADOPS_INLINE const V* side_sums() const { return nullptr; }
 };
 
-// The same with side sums, which come only with a running maximum.
+// The partial of a formula with side sums, which always has a running maximum.
 template <class F, int kSides>
 struct Partial {
   using M = typename F::Math;

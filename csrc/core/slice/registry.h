@@ -16,7 +16,7 @@ enum FormulaUse : uint8_t {
   kWidening = 4,   // CUDA slices, from 16-bit inputs to a float32 result
   kNarrowing = 8,  // CUDA slices, from float32 inputs to a 16-bit result
   kOnGroups = 16,  // segments, with operands that have one value for each group
-  kOnTiles = 32,   // the same on CUDA alone
+  kOnTiles = 32,   // as kOnGroups, but on CUDA alone
 };
 
 // clang-format off

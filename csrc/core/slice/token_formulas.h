@@ -6,7 +6,7 @@
 
 namespace gradops {
 
-// Bounds a gap far below where its exponential is 0, so that their product is never NaN.
+// Bounds a gap (logit - maximum) far below where exp(gap) is 0, so gap * exp(gap) is never NaN.
 template <class M, class V>
 GRADOPS_INLINE V finite_gap(V gap) {
   return M::max(M::splat(-1024), gap);
@@ -108,7 +108,8 @@ template <class M>
 struct CappedSmoothedScores : TokenScoresOf<M, true, true> {};
 
 // Reads the maximum, the excess, the entropy, and the upstream gradients of the three scores. Each
-// of those is multiplied by its share in the options; the third has one for either meaning.
+// gradient is multiplied by its share in the options. The third score's share is `entropy_share`
+// or, with smoothing, `class_share`.
 template <class M, bool kCaps>
 struct TokenScoresGradOf : MapOnly<M, 6> {
   using V = typename M::Value;
@@ -141,7 +142,8 @@ struct TokenScoresGradOf : MapOnly<M, 6> {
             counted(per_class)};
   }
 
-  // The bounds drop a NaN, so that an ignored row gets zeros. Any other has NaN factors.
+  // The bounds drop a NaN, so that an ignored row gets zeros. A row that counts still gets the NaN,
+  // through its factors.
   static GRADOPS_INLINE V map(V x, Class<M> of, const Factors& f) {
     V logit = rounded_product(x, f.scale), slope = M::splat(1);
     if constexpr (kCaps) {

@@ -53,7 +53,7 @@ struct SliceView {
   Formula formula{};
   FormulaOptions options;
   Dtype input_type{}, result_type{};
-  Dtype slice_input_type{};  // the accumulation type or, in a CUDA reference, `input_type`
+  Dtype slice_input_type{};  // the accumulation type; a CUDA kSliceInput may have `input_type`
   int64_t outer = 1, length = 1, inner = 1;
   int batch_dims = 0;
   int64_t batch[kMaxBatchDims] = {};
@@ -137,7 +137,7 @@ struct IndexGroups {
 struct SegmentView {
   SliceView values;
   OffsetGroups by_offsets;  // used if its offsets are not null
-  IndexGroups by_index;     // likewise
+  IndexGroups by_index;     // used if its index is not null
   KeyGroups by_keys;
   IndexArray order;  // if not null, the groups' i-th entry is stored at order[i]
 };
