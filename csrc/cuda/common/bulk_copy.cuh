@@ -15,7 +15,7 @@ __device__ __forceinline__ int shared_address(const void* shared) {
   return static_cast<int>(__cvta_generic_to_shared(shared));
 }
 
-// For one thread. It asks for the whole packs among these bytes.
+// Prefetches the whole packs among these bytes to L2. Call it from one thread.
 __device__ __forceinline__ void prefetch_run([[maybe_unused]] const void* global,
                                              [[maybe_unused]] int bytes) {
 #if __CUDA_ARCH__ >= 900
@@ -28,13 +28,13 @@ __device__ __forceinline__ void prefetch_run([[maybe_unused]] const void* global
 #endif
 }
 
-// The whole block makes one, passes a barrier, and then calls `wait` and `release`. Only the
-// threads that `take_part` call the rest.
+// The whole block constructs this object, passes a barrier, and later calls `wait` and `release`.
+// Only the threads that `take_part` call the other methods.
 template <int kThreads>
 class BulkCopies {
 #if __CUDA_ARCH__ >= 900
  public:
-  // The last warp, because the first ones tend to have other work.
+  // The last warp issues the copies, because the first warps tend to have other work.
   static constexpr int kMovers = kWarp;
 
   __device__ __forceinline__ BulkCopies() {
@@ -53,7 +53,8 @@ class BulkCopies {
         : "memory");
   }
 
-  // Also for `copy_async`. It ends in a barrier, and returns whether `flag` is set in any thread.
+  // Waits for the bulk loads and for `copy_async`. Ends in a barrier, and returns whether `flag` is
+  // set in any thread.
   __device__ __forceinline__ bool wait(bool flag = false) {
     if (is_leader()) {
       asm volatile(
@@ -111,7 +112,7 @@ class BulkCopies {
 #endif
 
  public:
-  // Among the threads that take part; negative in the others.
+  // This thread's rank among those that take part; negative in the others.
   static __device__ __forceinline__ int rank() { return threadIdx.x - (kThreads - kMovers); }
 };
 

@@ -4,7 +4,7 @@
 namespace gradops::cuda {
 namespace {
 
-// All kernels are built alike, so this one answers for them.
+// All kernels are built for the same architectures, so this empty one is queried in their place.
 __global__ void probe_kernel() {}
 
 int attribute(cudaDeviceAttr which) {
@@ -32,9 +32,9 @@ int architecture_of(const void* kernel) {
   return attributes.ptxVersion;
 }
 
-// The occupancy of a larger cluster can't tell: it may be above 0 although the launch fails.
+// Not found from a cluster's occupancy, which may be above 0 for a cluster too large to launch.
 int largest_cluster(const void* kernel) {
-  // The grid need only be a multiple of any answer.
+  // The grid only has to be a multiple of every possible cluster size.
   constexpr int kBlocks = 64, kLargestKnown = 16;
   const cudaLaunchConfig_t config{dim3(kBlocks), dim3(kWarp)};
   int blocks = 0;

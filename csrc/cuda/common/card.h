@@ -20,7 +20,7 @@ struct Card {
   bool overlaps_kernels() const { return built_for >= 90; }
 };
 
-// Of the current device. It costs several launches' time, so callers keep the answer.
+// Queries the current device. That costs several launches' time, so callers keep the answer.
 Card ask_card();
 
 }  // namespace gradops::cuda

@@ -27,7 +27,7 @@ constexpr unsigned kFullWarp = 0xffffffffU;
 
 inline void check(cudaError_t status) {
   if (status == cudaSuccess) return;
-  cudaGetLastError();  // or the next launch, anyone's, would report it again
+  cudaGetLastError();  // clears the error, or the next launch would report it again
   throw std::runtime_error(std::string("torch_gradops: CUDA error: ") + cudaGetErrorString(status));
 }
 
@@ -245,7 +245,7 @@ __device__ __forceinline__ float approximate_inverse(float x) {
   return result;
 }
 
-// Also where x or its inverse is subnormal. __fdividef(1, x) is 0 for the largest x.
+// Works even where x or its inverse is subnormal. __fdividef(1, x) is 0 for the largest x.
 __device__ __forceinline__ float approximate_inverse_of_any(float x) {
   float result;
   asm("rcp.approx.f32 %0, %1;" : "=f"(result) : "f"(x));
@@ -322,8 +322,8 @@ __device__ __forceinline__ void forget(Word& word) {
   asm volatile("" : "+r"(word));
 }
 
-// The same address, hidden likewise so that it stays in registers. Otherwise it is computed anew
-// for every predicated access.
+// Returns `global`, hidden from the optimiser so that it stays in registers. Otherwise the address
+// is computed anew for every predicated access.
 template <class T>
 __device__ __forceinline__ T* pinned(T* global) {
   asm volatile("" : "+l"(global));

@@ -18,7 +18,7 @@ GRADOPS_INLINE To bit_cast(From from) {
   return to;
 }
 
-// CUDA's own exp builds these in registers, and so makes a row of doubles spill.
+// CUDA's own exp builds its constants in registers, and so makes a row of doubles spill.
 static __constant__ ExpConstants<double> exp_constants;
 
 // Results rounded to 16 bits can't tell the hardware's approximations from the exact functions.

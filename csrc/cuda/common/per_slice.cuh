@@ -7,7 +7,7 @@
 
 namespace gradops::cuda {
 
-// A reference is stored in the accumulation type or in the input's.
+// The input of a Reference::kSliceInput formula is in the accumulation type or in `input_type`.
 template <class In>
 __device__ __forceinline__ Acc<In> load_slice_input(const SliceView& view, int64_t offset) {
   const void* data = view.per_slice[0].data;
@@ -34,7 +34,8 @@ struct SummaryShare {
   }
 };
 
-// What a one-way formula reads of one slice. Making this starts the loads, and waits for none.
+// The label and per-slice inputs of one slice of a one-way formula. The constructor starts the
+// loads, and waits for none.
 template <class F>
 class SliceFacts {
   using M = typename F::Math;
@@ -48,7 +49,7 @@ class SliceFacts {
     if constexpr (F::kReadPerSlice > 0) {
 #pragma unroll
       for (int i = 0; i < F::kReadPerSlice; ++i) {
-        // The first two are what the forward formula saved.
+        // The first two inputs were saved by the forward formula, and are never null or scalars.
         const V* input = static_cast<const V*>(view.per_slice[i].data);
         inputs_[i] = i < 2              ? input[offset]
                      : input == nullptr ? 1
@@ -57,7 +58,7 @@ class SliceFacts {
     }
   }
 
-  // How far the label's element lies after element `begin`, if that is at all near.
+  // How far the label's element lies after element `begin`; kNear if it is further either way.
   __device__ __forceinline__ int label_from(const SliceView& view, int64_t begin) const {
     constexpr uint64_t kNear = 1 << 29;
     const uint64_t distance = static_cast<uint64_t>(label_) - (view.labels.first + begin);
@@ -70,7 +71,7 @@ class SliceFacts {
     return static_cast<const V*>(view.labels.weights) + (view.labels.first + begin);
   }
 
-  // The second argument for the element `at` places after the first of `weights`.
+  // The formula's second argument for the element whose class weight is `weights[at]`.
   static __device__ __forceinline__ auto element(bool is_label, const V* weights, int at) {
     if constexpr (F::kLabelled) {
       return Class<M>{is_label, F::kWeighsClasses && weights != nullptr ? weights[at] : V{1}};

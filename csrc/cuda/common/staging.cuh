@@ -12,7 +12,7 @@ template <int kBatch, class Fetch, class Put>
 __device__ __forceinline__ void copy_in_batches(int count, Fetch fetch, Put put) {
 #pragma unroll 1
   for (int first = 0; first < count; first += kBatch) {
-    // Left uninitialised, its registers would count as live from the kernel's start.
+    // Without the initialiser, the array's registers would count as live from the kernel's start.
     decltype(fetch(0)) fetched[kBatch] = {};
 #pragma unroll
     for (int k = 0; k < kBatch; ++k) {

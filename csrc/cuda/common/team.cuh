@@ -8,7 +8,7 @@ namespace gradops::cuda {
 __device__ __forceinline__ int lane_index() { return threadIdx.x % kWarp; }
 __device__ __forceinline__ int warp_index() { return threadIdx.x / kWarp; }
 
-// Of a whole warp, for every lane.
+// These reduce over a whole warp, and give every lane the result.
 #if __CUDA_ARCH__ >= 800
 __device__ __forceinline__ uint32_t warp_min(uint32_t x) { return __reduce_min_sync(kFullWarp, x); }
 __device__ __forceinline__ uint32_t warp_or(uint32_t x) { return __reduce_or_sync(kFullWarp, x); }

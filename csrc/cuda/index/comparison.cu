@@ -1,4 +1,4 @@
-// One read of each array.
+// Compares two arrays on the GPU, with one read of each.
 #include "core/index/comparison.h"
 #include "cuda/common/device.cuh"
 

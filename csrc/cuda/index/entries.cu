@@ -108,7 +108,8 @@ __global__ void __launch_bounds__(kThreads, 5)
     atomicAdd(reinterpret_cast<unsigned long long*>(&plan.survey->disorder), disorder);
 }
 
-// The host does not know whether there is disorder, so these two mostly return at once.
+// The host does not know whether the source is out of order, so it always launches both variants,
+// which mostly return at once.
 template <bool kFills>
 __global__ void __launch_bounds__(kThreads)
     line_tables_kernel(const __grid_constant__ MatchPlan plan) {

@@ -49,7 +49,7 @@ __device__ __forceinline__ uint32_t block_or(uint32_t bits, GridSortMemory& memo
   return warp_or(memory.surveys[lane_index()]);
 }
 
-// Also numbers the values.
+// Returns the block's word of `surveys`, and sets each value to its key's position.
 __device__ __forceinline__ uint32_t survey(const GridSortPlan& plan, GridSortMemory& memory) {
   const int first = blockIdx.x * kPerBlock + threadIdx.x;
   uint32_t found = 0;

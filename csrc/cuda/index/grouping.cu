@@ -1,5 +1,5 @@
 // Groups entries by rows and by columns. Small graphs are bound by the host's time for each launch,
-// so they take one, and middling ones share one sort between both sides.
+// so they take a single launch. Middling graphs share one sort between both sides.
 #include <cub/block/block_radix_sort.cuh>
 
 #include "core/index/grouping.h"
@@ -9,7 +9,7 @@
 namespace gradops::cuda {
 namespace {
 
-// A block sorts words that hold a line above an entry's position.
+// A block sorts words that hold an entry's line in the high bits and its position in the low bits.
 constexpr int kBlockThreads = 1024, kPositionBits = 14;
 // Odd, so that threads that take consecutive words each use different banks.
 constexpr int kFewPerThread = 3, kManyPerThread = 13;

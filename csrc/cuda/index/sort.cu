@@ -1,4 +1,4 @@
-// Brings equal keys together. Many take CUB's radix sort, on no more bits than they have.
+// Brings equal keys together. Large inputs take CUB's radix sort, on only the bits in use.
 #include <cub/device/device_radix_sort.cuh>
 
 #include "cuda/common/device.cuh"

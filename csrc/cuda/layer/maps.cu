@@ -1,5 +1,5 @@
-// Each of these takes the place of half a dozen launches. The matrices are small, so a warp takes a
-// row and nothing is tuned.
+// Stacks a layer's linear maps, and unfolds their gradient. Each kernel replaces half a dozen
+// launches. The matrices are small, so a warp takes a row and nothing is tuned.
 #include "core/layer/maps.h"
 #include "cuda/common/team.cuh"
 

@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(kStripThreads, 4)
     }
   }
   // This kernel may have started before the sums were finished. It must not end before they are,
-  // because the next in the stream waits only for this one.
+  // because the next kernel in the stream waits for this kernel alone.
   if (!kSums && blockIdx.x == gridDim.x - 1) wait_for_previous_kernel();
   if constexpr (kSums) {
     team_sum(sums, strip.team, shared_memory<A>());
@@ -232,7 +232,7 @@ struct Ones {
 };
 __device__ const Ones kOnes{};
 
-// Filling a tensor with it would cost a launch.
+// A vector of ones that reads a constant, because filling a tensor would cost a launch.
 template <class T>
 VectorOperand repeated_one() {
   void* address = nullptr;
@@ -258,7 +258,7 @@ void run_mv_grad(MatrixVectorView view, Context& context) {
                         plan.height * plan.width * sizeof(T) / 1024 <= tuning.mv_one_pass_most_kb;
   if (one_pass) return run_pass<T, kParts>(plan, Sum::kDown, view.grad_vec, context);
 
-  // The product goes last. It needs nothing of the sums, so it runs while they are finished.
+  // The outer product goes last. It does not read the sums, so it runs while they are finished.
   if (view.grad_vec != nullptr && view.column_major()) {
     const StripPlan columns{
         view.mat, nullptr, view.columns, view.rows * kParts, view.column_stride * kParts,

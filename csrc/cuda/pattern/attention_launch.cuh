@@ -35,7 +35,7 @@ inline ByteOperand scratch_by_head(const AttentionProblem& problem, uint64_t cou
   return {static_cast<char*>(context.scratch(problem.batches * batch)), batch, index, bytes};
 }
 
-// These give the arguments that depend on no variant and no pass.
+// The overloads of `launch_of` give the kernel arguments that depend on no variant and no pass.
 inline AttentionLaunch launch_of(const AttentionProblem& problem) {
   AttentionLaunch launch;
   launch.heads = problem.heads;
@@ -147,7 +147,8 @@ void run_forward(const AttentionView& view, AttentionLaunch arguments, Context& 
   rows.run(attention_kernel<Variant>, arguments, rows.counters(context), false, context);
 }
 
-// The two variants may differ only in `kStep` and `kBlocks`, or their scores would in the last bit.
+// The two variants may differ only in `kStep` and `kBlocks`, or their scores could differ in the
+// last bit.
 template <class ByRows, class ByColumns>
 void run_backward(const AttentionGradView& view, AttentionLaunch arguments, Context& context) {
   using Layout = typename ByRows::Layout;
@@ -167,7 +168,8 @@ void run_backward(const AttentionGradView& view, AttentionLaunch arguments, Cont
       larger(rows.partial_bytes(arguments.lane_bits), columns.partial_bytes(arguments.lane_bits))));
   unsigned* const column_counters = columns.counters(context);
   rows.run(attention_row_grad_kernel<ByRows>, arguments, rows.counters(context), false, context);
-  // It reads its own operands before it waits, so it may overlap only the pass by rows.
+  // The pass by columns reads its own operands before it waits for the previous kernel, so it may
+  // overlap only the pass by rows.
   columns.run(attention_column_grad_kernel<ByColumns>, arguments, column_counters,
               view.rows.lines.count > 0, context);
 }

@@ -35,18 +35,19 @@ struct ByteOperands {
   ByteOperand row, col, value, bias, edge_key, edge_value, att, scale;
 };
 
-// The arguments of every attention kernel. It walks the heads of `row` in a pass by rows, and those
-// of `col` in one by columns.
+// The arguments of every attention kernel. A pass by rows walks the heads of `row`, and a pass by
+// columns those of `col`.
 struct AttentionLaunch : TaskLaunch {
   int64_t heads = 0;
   uint32_t group = 1;
   double scale = 1, negative_slope = 0;
-  // Converting a double is slow.
+  // Copies in float, because converting a double is slow.
   float narrow_scale = 1, narrow_negative_slope = 0, narrow_kept_gain = 1;
   Dropout dropout;
   ByteOperands in, grads;
   ByteOperand out, scores, out_grad, weights_grad;
-  // From the backward pass by rows to that by columns. `dots` is by entry, for calls with vectors.
+  // What the backward pass by rows leaves for the pass by columns. `dots` is by entry, for calls
+  // with an `edge_key` or `edge_value`.
   ByteOperand row_terms, dots;
   // If given, and both are at most `most_strip_cells`, the strip kernels do the work instead.
   const uint64_t* strip_cells[2] = {};
@@ -102,7 +103,7 @@ class AttentionTeam : public AttentionTaskTeam<Layout> {
                                                     unsigned thread = threadIdx.x)
       : Base(launch, thread) {}
 
-  // The same team, worked out anew, so that the walk need not keep it in registers.
+  // A copy of this team, worked out anew, so that the walk need not keep the team in registers.
   __device__ __forceinline__ AttentionTeam again() const {
     unsigned thread = threadIdx.x;
     forget(thread);
@@ -191,8 +192,9 @@ class AttentionTeam : public AttentionTaskTeam<Layout> {
 
   // The team's dot products of own[kWhich] with each of `others`. The whole warp must call it.
   //
-  // Each quad of lanes is a row of one matrix and a column of the other, so its dot product lies on
-  // the diagonal of theirs. The first has rows enough for both own operands.
+  // Each quad of lanes is a row of one matrix and a column of another, so the quad's dot product
+  // lies on the diagonal of their product. The first matrix has enough rows for both operands in
+  // `own`.
   template <int kWhich, int kCount>
   __device__ __forceinline__ void dots_in_quads(const Packed (&own)[2],
                                                 const Packed (&others)[kCount],

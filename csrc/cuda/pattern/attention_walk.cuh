@@ -44,7 +44,7 @@ class Step {
     return Variant::kExtras == extra || ((Variant::kExtras & extra) != 0 && given);
   }
   static constexpr bool kDotsInQuads = kMultipliesMatrices && Layout::kQuads && !kHasVectors;
-  // Of the operands `row` and `col`, in each lane.
+  // How many features of the operands `row` and `col` each lane holds.
   static constexpr int kScoreFeatures = Score::kHasFeatures ? Layout::kFeatures : 1;
 
   // A per-entry number is the same in all lanes of a team, so kSharers of them divide the work: of
@@ -52,8 +52,8 @@ class Step {
   static constexpr int kSharers = kHasVectors || !kHasScalars ? 1 : smaller(Layout::kLeastLanes, 8);
   static constexpr int kRound = larger(kSharers, U), kOwn = kRound / kSharers;
   static_assert(kRound % U == 0 && (kSharers == 1 || kOwn == 1));
-  // With vectors, the pass by rows leaves its dot products to that by columns, which then need not
-  // read the vectors again.
+  // With kVectors, the pass by rows leaves its dot products for the pass by columns, which then
+  // need not read the edge vectors again.
   static constexpr bool kLeavesDots = kHasVectors && Score::kIsProduct && !Layout::kGeneral;
 
   bool exists[U] = {}, owns[kOwn] = {};
@@ -146,7 +146,8 @@ class Step {
     GRADOPS_EACH(r, kOwn) {
       const int u = kSharers == 1 ? r : team_.lane - in_round();
       A value = values[r];
-      // By the lane's bits: comparing lanes would turn into indexing, and leave the registers.
+      // Selects by the bits of `u`. Comparing `u` would compile to indexing, which moves `values`
+      // out of registers.
       if constexpr (kSharers > 1 && U >= 2) value = (u & 1) != 0 ? values[1] : value;
       if constexpr (kSharers > 1 && U == 4)
         value = (u & 2) == 0 ? value : (u & 1) != 0 ? values[3] : values[2];
@@ -164,7 +165,7 @@ class Step {
     return (Variant::kExtras & (kDropout | kWeights)) != 0 ? fma(dot, kept, given) : dot;
   }
 
-  // To be called with each step's loads, whose wait hides the hash.
+  // Draws the dropout mask. Call it with each step's loads, so that the hash runs while they wait.
   __device__ __forceinline__ void draw(Index head) {
     const AttentionLaunch& launch = team_.launch;
     if (!has(kDropout, launch.dropout.seeds != nullptr) || !begins_round()) return;
@@ -183,7 +184,7 @@ class Step {
   }
 
  private:
-  // The same in the whole warp.
+  // The step's place in its round, which is equal in all lanes of the warp.
   __device__ __forceinline__ int in_round() const { return kRound == U ? 0 : in_round_; }
   __device__ __forceinline__ bool begins_round() const { return in_round() == 0; }
   __device__ __forceinline__ A from_owner(A own, int u) const {
@@ -256,7 +257,7 @@ struct Activated {
   A score, slope;
 };
 
-// No step is left for the compiler to fuse, because both backward passes must get the same bits.
+// Leaves nothing for the compiler to fuse, because both backward passes must get the same bits.
 template <class Score, class A>
 __device__ __forceinline__ Activated<A> activate(A terms, A scale, A bias, A negative_slope) {
   const A logit = fma(terms, scale, bias), slope = Score::slope_at(logit, negative_slope);

@@ -1,5 +1,5 @@
 // The threads that hold one section of the channels of one task of the aggregation kernels.
-// Channels don't meet, so a section is walked as a head of attention is.
+// Channels are independent, so a section is walked as a head of attention is.
 #pragma once
 
 #include "core/pattern/messages.h"
@@ -19,7 +19,7 @@ template <class View>
 struct MessageLaunch : TaskLaunch {
   View view;
   int section_bits = 0;  // each head of the operands has room for 2^section_bits sections
-  // Converting a double is slow.
+  // Copies in float, because converting a double is slow.
   float narrow_shift = 0, narrow_t = 1;
 };
 
@@ -59,7 +59,7 @@ class MessageTeam : public TaskTeam<typename Variant::Index, MessageLaunch<View>
   };
 
   // An operand at the lane's first channel, or at `first`. The kernels are bound by instructions,
-  // so a loop takes one of these, which leaves a single multiply-add for each address.
+  // and with this struct a loop needs a single multiply-add for each address.
   template <class S>
   struct Rows {
     char* base;
@@ -96,7 +96,8 @@ class MessageTeam : public TaskTeam<typename Variant::Index, MessageLaunch<View>
     return rows<S>(operand, held > 0 ? channel : 0);
   }
 
-  // Of an operand with one channel. A null one gives ones, which is cheaper than asking each time.
+  // For an operand with one channel. A null operand reads as ones, which is cheaper than a test for
+  // each entry.
   template <class S>
   __device__ __forceinline__ Rows<S> factors(const HeadOperand& operand) const {
     Rows<S> found = rows<S>(operand, 0);
@@ -147,7 +148,7 @@ class MessageTeam : public TaskTeam<typename Variant::Index, MessageLaunch<View>
     }
   }
 
-  // Bit i is that of the lane's channel i.
+  // Bit i is the ReLU's sign for the lane's channel i.
   __device__ __forceinline__ unsigned load_signs(Index position) const {
     const uint8_t* const bytes = this->launch.view.signs.at(this->batch, position, channel);
     unsigned bits = 0;
@@ -201,11 +202,11 @@ class MessageTeam : public TaskTeam<typename Variant::Index, MessageLaunch<View>
   }
 
   const Index operand_head;
-  const Index channel;  // the lane's first
+  const Index channel;  // the lane's first channel
   const int held;       // how many of its channels exist; 0 or less if none
 
  private:
-  // The task's part of an array. A null array counts up.
+  // The task's part of an index array. A null array stands for the entries' own numbers.
   class Indices {
    public:
     __device__ __forceinline__ Indices(const MessageTeam& team, IndexArray array)

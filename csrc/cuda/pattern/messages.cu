@@ -37,9 +37,10 @@ class Packing {
   bool holds_;
 };
 
-// Calls `visit` with a MessageVariant. Float64 has only the general ones, a softmax has no plain
-// one, and only a sum has one that is both. These are not lambdas, because in nested ones nvcc's
-// host pass can take T for a reference, and then names a kernel that does not exist.
+// Calls `visit` with a MessageVariant. Float64 has only general variants, a softmax has no plain
+// variant, and only a sum has one that is both plain and general. These functions are not lambdas,
+// because in nested lambdas nvcc's host pass can take T for a reference, and then names a kernel
+// that does not exist.
 template <class T, class State, class Visitor>
 void with_variant_of(bool is_plain, bool is_packed, Visitor visit) {
   if constexpr (sizeof(T) < 8) {
@@ -103,7 +104,7 @@ void run(const AggregateView& view, Context& context) {
 
 void run(const AggregateGradView& view, Context& context) {
   const RowStatistics& rows = view.statistics;
-  // A plain sum's gradient is such a sum over the columns, and the forward kernel is the leaner.
+  // A plain sum's gradient is a plain sum over the columns, and the forward kernel is the leaner.
   if (view.is_plain() && view.messages.reduction == Reduction::kSum &&
       rows.inverse_count.data == nullptr && view.x_grad.data != nullptr) {
     AggregateView transposed{view.messages, view.walked, view.x_grad};

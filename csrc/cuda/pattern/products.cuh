@@ -38,7 +38,7 @@ struct TeamPlace {
 template <class View>
 constexpr bool kIsSpmm = std::is_same_v<View, SpmmView>;
 
-// As many as fit without spilling registers.
+// As many blocks on a multiprocessor as fit without spilling registers.
 template <class Team, class View>
 constexpr int kResidentBlocks = sizeof(typename Team::Element) == 8 ? 2
                                 : !Team::kTakesSections             ? 8

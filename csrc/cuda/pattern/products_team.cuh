@@ -110,7 +110,7 @@ class ProductTeam {
   }
 
  private:
-  // The first of the lane's k-th pack.
+  // The first feature of the lane's k-th pack.
   __device__ __forceinline__ int feature(int k) const { return (k * lanes_ + lane_) * N; }
 
   template <class Visitor>

@@ -85,7 +85,7 @@ class Worker {
                                     int64_t head)
       : launch_(launch), view_(launch.view), team_(team), batch_(batch), head_(head) {}
 
-  // Above 0, kRunWidth features are summed apart from the rest, which keeps their small terms.
+  // If kRunWidth is above 0, features are summed in runs of that many, which keeps the small terms.
   template <int64_t kRunWidth>
   __device__ __forceinline__ void sddmm(const Piece& piece) const {
     const Section others = section_of(view_.other), dots = section_of(view_.dots);

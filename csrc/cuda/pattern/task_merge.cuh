@@ -7,7 +7,7 @@
 
 namespace gradops::cuda {
 
-// Turns a task's sums into those of its whole line. False if another team will have them.
+// Turns a task's sums into those of its whole line. False if another team will finish the line.
 // `Sums` has kQuads * kQuad numbers in `of`, and `merge(other, given...)`.
 template <class Team, class Sums, class... Given>
 __device__ __forceinline__ bool complete_line(const Team& team, Sums& sums, const Given&... given) {
@@ -37,7 +37,7 @@ __device__ __forceinline__ bool complete_line(const Team& team, Sums& sums, cons
     }
     __threadfence();
     __syncwarp(team.mask());
-    // A node counts in the slot of its second child, which is second in no other node.
+    // A node counts arrivals in the slot of its second child, which is second in no other node.
     unsigned earlier = 0;
     if (team.lane == 0) earlier = atomicAdd(launch.arrivals + first + node + step, 1);
     earlier = __shfl_sync(team.mask(), earlier, team.first_lane());

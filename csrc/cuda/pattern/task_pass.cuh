@@ -7,9 +7,9 @@ namespace gradops::cuda {
 
 // What a kernel reads for each entry.
 struct Gathering {
-  int operands;        // of which it gathers a head
-  int64_t lane_bytes;  // of each of those
-  bool reads_scalars;  // that belong to the entry
+  int operands;        // how many operands it gathers a head of
+  int64_t lane_bytes;  // the bytes that a lane reads of each
+  bool reads_scalars;  // whether it also reads per-entry numbers
 };
 
 // The pieces of heavy lines are merged through `Sums`.

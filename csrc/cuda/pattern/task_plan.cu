@@ -9,7 +9,7 @@
 namespace gradops::cuda {
 namespace {
 
-// Short lines are sorted by length within this many, so that a warp's tasks end together.
+// Short lines are sorted by length within runs of this many, so that a warp's tasks end together.
 constexpr int kSortedLines = 256;
 // Lengths closer than this count as equal, which keeps more neighbours together.
 constexpr int kLengthStep = 4;
@@ -93,8 +93,9 @@ __global__ void __launch_bounds__(kSortedLines) plan_kernel(const __grid_constan
 }  // namespace
 
 LinePlan empty_plan(const Lines& lines) {
-  // A piece is serial work, so a small pattern needs short ones to fill the device. But each costs
-  // a partial result: the usual size was fastest on real graphs, and a large pattern affords more.
+  // A piece is serial work, so a small pattern needs short pieces to fill the device. But each
+  // piece costs a partial result: kUsualEntries was fastest on real graphs, and a large pattern
+  // affords longer pieces.
   constexpr int64_t kLeastEntries = 36, kUsualEntries = 96, kMostEntries = 252;
   constexpr int64_t kLeastTasks = 2560, kAmpleTasks = 16384, kShortEntries = 32;
   const int64_t usual = std::clamp(lines.entries / kLeastTasks, kLeastEntries, kUsualEntries),

@@ -24,7 +24,7 @@ struct TaskLaunch {
   int64_t walked_heads = 0;
   int64_t first_head = 0, first_batch = 0;
   char* partials = nullptr;
-  unsigned* arrivals = nullptr;  // zeros, and left so
+  unsigned* arrivals = nullptr;  // counters that start and end at zero
 
   __device__ __forceinline__ bool is_idle() const { return false; }
 };

@@ -1,5 +1,5 @@
-// Runs a formula on one group that lies in a window. A team has lanes across the heads, each with
-// W of them, and lanes along the entries, which take turns.
+// Runs a formula on one group that lies in a window of shared memory. A team's lanes are spread
+// across the heads, W heads to a lane, and along the entries, which they take in turn.
 #pragma once
 
 #include "core/slice/one_way_formulas.h"
@@ -12,7 +12,7 @@ namespace gradops::cuda {
 // One lane's entries of a group, in bytes of shared memory: from `at` up to `last`.
 struct LaneEntries {
   int at, step;
-  int last;  // of the whole group, for this lane's heads
+  int last;  // the address of the whole group's last entry, at this lane's heads
   int second_gap;
 };
 
@@ -112,7 +112,7 @@ class GroupTeam {
         rank_bytes_(team_.rank * plan.pitch * kSize),
         step_(team_.size * plan.pitch * kSize),
         span_(team_.size * team_.stride) {
-    // Otherwise they are worked out again for each group.
+    // Without `forget`, the compiler works these out again for each group.
     forget(head_bytes_), forget(rank_bytes_), forget(step_), forget(span_);
   }
 
@@ -123,7 +123,7 @@ class GroupTeam {
     for (Partial<F>& partial : partials) partial = Partial<F>::empty();
   }
 
-  // Of the window's `length` entries from `start` on.
+  // This lane's share of the window's `length` entries from `start` on.
   template <class Window>
   __device__ __forceinline__ LaneEntries entries(const Window& window, int start,
                                                  int length) const {
@@ -131,8 +131,8 @@ class GroupTeam {
     return {first + rank_bytes_, step_, first + (length - 1) * pitch, window.second_gap};
   }
 
-  // For a team within a warp, whose lanes have at most K entries each. Except in the shortest
-  // class, each has half as many at least.
+  // For a team within a warp, whose lanes have at most K entries each. Except in the class of the
+  // shortest groups, each lane has at least K / 2.
   template <int K>
   __device__ __forceinline__ void take_held(LaneEntries lane, int length) {
     constexpr bool kIsShortest = K == 1 << kLeastHeldBits, kHasPartners = K == 1 << kMostHeldBits;
@@ -149,7 +149,7 @@ class GroupTeam {
       conclude(length);
     }
     if constexpr (F::kMaps) {
-      // Other lanes may have read this one's entries in place of their own.
+      // Other lanes may have read this lane's entries as padding, so the writes wait for them.
       __syncwarp();
       if (writes_) held.template map<true>(factors_);
     }
@@ -181,7 +181,7 @@ class GroupTeam {
 
   __device__ __forceinline__ void merge(V* scratch) { team_merge(partials, team_, scratch); }
 
-  // Once the partials are those of the whole group, which has `length` entries.
+  // Call this once the partials cover the whole group, which has `length` entries.
   __device__ __forceinline__ void conclude(int64_t length) {
 #pragma unroll
     for (int w = 0; w < W; ++w) {

@@ -23,7 +23,7 @@ struct TablePlan {
   int fraction_bits;
   // By cell, which is (outer, group, head). They start out zeroed.
   uint32_t* maxima;
-  uint32_t* scales;  // the largest size of a term
+  uint32_t* scales;  // the largest magnitude of a term
   Sum* sums;
   Sum* remainders;  // what rounding took from tiny terms, in `fraction_bits` more bits; or null
   float* totals;    // [cell][sum, and maximum if there is one]
@@ -108,7 +108,7 @@ __device__ __forceinline__ void add_to_cell(Sum* table, unsigned cell, bool real
 
 template <class Inputs, class Measure>
 __device__ __forceinline__ void raise_cells(uint32_t* table, const Inputs& x, Measure measure) {
-  // Most elements of a large group raise nothing, and a load costs less than an atomic.
+  // Most elements of a large group don't raise its maximum, and a load costs less than an atomic.
   uint32_t seen[kPerThread];
 #pragma unroll
   for (int k = 0; k < kPerThread; ++k) seen[k] = x.real[k] ? load_relaxed(table + x.cell[k]) : ~0U;

@@ -15,7 +15,7 @@ struct TilePlace {
   int64_t first_head, first_entry;
   char *a, *b, *result;  // at the problem's first head
 
-  // Of the tiles of all problems.
+  // `tile` is numbered through the tiles of all problems.
   static __device__ __forceinline__ unsigned problem_of(const TilePlan& plan, unsigned tile) {
     return plan.problems == 1 ? 0 : tile / plan.tiles;
   }

@@ -5,7 +5,7 @@
 
 namespace gradops::cuda {
 
-// It starts as zeros.
+// Must start as zeros.
 struct ClassCounts {
   int found[kClasses];
   int starts_by_warp[kTileWarps];
@@ -62,7 +62,7 @@ __device__ __forceinline__ unsigned starts_among_keys(const KeyGroups& groups, i
 template <bool kKeepsEmpty>
 class TileGroups {
  public:
-  // From the address `memory` on, for up to `most` groups of `length` entries in all.
+  // Uses shared memory from `memory` on, for up to `most` groups of `length` entries in all.
   __device__ __forceinline__ TileGroups(const TilePlan& plan, ClassCounts& counts, int memory,
                                         int most, int length)
       : plan_(plan),
@@ -83,8 +83,8 @@ class TileGroups {
     return (most + 5) * kBytesPerGroup + length / 3;
   }
 
-  // These two return false in a thread that meets malformed indices. The entries are counted from
-  // `begin`.
+  // `read_offsets` and `read_keys` return false in a thread that meets malformed indices. The
+  // entries are counted from `begin`.
   __device__ __forceinline__ bool read_offsets(IndexArray offsets, int64_t begin) const {
     constexpr int kAtOnce = 8;
     if (threadIdx.x == 0 && most_ > kAtOnce * kTileThreads)
@@ -94,7 +94,7 @@ class TileGroups {
 #pragma unroll 1
     for (int of_warp = warp_index() * kWarp; of_warp < most_; of_warp += kAtOnce * kTileThreads) {
       const int first = of_warp + lane_index();
-      // The next group's thread checks the high word of this one's end.
+      // Only the low word of a group's end is read. The next group's thread checks the high word.
       unsigned low[kAtOnce], end[kAtOnce];
       int high[kAtOnce];
 #pragma unroll
@@ -176,7 +176,7 @@ class TileGroups {
     return true;
   }
 
-  // The rest come after a barrier. Bit c says that class c has groups.
+  // The methods from here on need a barrier first. Bit c says that class c has groups.
   __device__ __forceinline__ unsigned classes() const {
     return __ballot_sync(kFullWarp, lane_index() < kClasses && counts_.found[lane_index()] > 0);
   }
@@ -197,7 +197,7 @@ class TileGroups {
         min(bits - kLeastHeldBits, plan_.warp_class) + (length > plan_.most_warp_entries);
     const int first = __shfl_sync(kFullWarp, first_of_class_, size_class);
     const bool is_real = length >= (kKeepsEmpty ? 0 : 1);
-    // One lane speaks for all of a class, because atomics on one address take turns.
+    // One lane does the atomic for its whole class, because atomics on one address take turns.
     const unsigned peers = __match_any_sync(kFullWarp, is_real ? size_class : -1);
     int rank = __popc(peers & ((1U << lane_index()) - 1));
     const int base =
@@ -213,7 +213,7 @@ class TileGroups {
   ClassCounts& counts_;
   uint16_t* const starts_;
   const int queues_, most_, length_;
-  int first_of_class_;  // lane c has that of class c
+  int first_of_class_;  // in lane c, the address where the queue of class c begins
 };
 
 }  // namespace gradops::cuda

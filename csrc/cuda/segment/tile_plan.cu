@@ -11,7 +11,7 @@ namespace {
 // The largest power of two, up to a pack, that divides `bytes`.
 int alignment_of(int64_t bytes) { return static_cast<int>((bytes | 16) & -(bytes | 16)); }
 
-// Windows take the phase of `model`.
+// A window in shared memory lies as far past a pack's boundary as `model` does.
 TileOperand tile_operand(const SegmentView& view, const TilePlan& plan, const Operand& operand,
                          const Operand& model) {
   if (operand.data == nullptr) return {};
@@ -69,11 +69,11 @@ TilePlan plan_problems(const SegmentView& view, const FormulaTraits& formula) {
 // Returns whether the input is small: its tiles are then not full, and all run at once.
 bool choose_sizes(TilePlan& plan, int element_bytes, const FormulaTraits& formula,
                   const Context& context) {
-  // What a block has besides its window and its queues, and what rounding those to packs takes.
+  // A block's shared memory besides its window and queues, and the slack for rounding those.
   constexpr int kOtherBytes = 2560, kSlackBytes = 128;
   constexpr int kLeastBytes = 12 * 1024, kLeastTileElements = 512, kLeastOverhang = 4;
-  // A spilled group is read again from L2, but it keeps one block for as long as so many tiles
-  // would.
+  // A spilled group is read again from L2, but occupies a single block for all its windows. A group
+  // of more windows than this is cut into pieces.
   constexpr int kMostWholeWindows = 4;
 
   plan.shared_bytes =

@@ -2,9 +2,10 @@
 // laid on one line, where group g begins at offsets[g] + shift(g). The line is cut into equal
 // tiles, one for each block, and a block takes the whole groups that begin in its tile.
 //
-// A group that ends more than an overhang past its tile is spilled: the next tile's block takes it,
-// window by window. A long group is cut into pieces at the tiles' edges instead. Its pieces are
-// first reduced, and once all are, each tile merges their partials and finishes its own part.
+// A group that ends more than `overhang` entries past its tile is spilled: the next tile's block
+// takes it, a window of shared memory at a time. A long group is cut into pieces at the tiles'
+// edges instead. Its pieces are first reduced, and once all are, each tile merges their partials
+// and finishes its own part.
 #pragma once
 
 #include "cuda/common/engines.h"
@@ -12,19 +13,20 @@
 namespace gradops::cuda {
 
 constexpr int kTileThreads = 128, kTileWarps = kTileThreads / kWarp;
-// For each multiprocessor. With more, a lane's entries no longer fit its registers.
+// Blocks for each multiprocessor. With more, a lane's entries no longer fit its registers.
 constexpr int kTileBlocks = 6;
-// Of shared memory: where a group begins, and its place in a queue.
+// The shared memory that a group takes: where it begins, and its place in a queue.
 constexpr int kBytesPerGroup = 2 * sizeof(uint16_t);
 // One step of a search in the offsets has 2^kProbeBits probes.
 constexpr int kProbeBits = 6;
 constexpr int kGroupOperands = 3;
-// After the binary point of the plan's fixed-point numbers.
+// The bits after the binary point in the plan's fixed-point numbers.
 constexpr int kFractionBits = 8;
 
 // Groups are sorted into classes by length. Class c is for up to 2^(c + kLeastHeldBits) entries, as
-// far as a warp can hold them with 2^kMostHeldBits in each lane's registers. Two more follow: a
-// warp loops over a group of the first, and the whole block over one of the second.
+// far as a warp can hold them with 2^kMostHeldBits in each lane's registers. Two classes of longer
+// groups follow: a warp loops over a group of the first, and the whole block over one of the
+// second.
 constexpr int kLeastHeldBits = 2, kMostHeldBits = 4, kWarpBits = 5;
 constexpr int kClasses = kMostHeldBits + kWarpBits - kLeastHeldBits + 3;
 
@@ -33,7 +35,7 @@ enum class TileStage : uint8_t {
   kAlone,      // everything, where no group can be long
   kAllAtOnce,  // everything: the blocks in long groups wait until all pieces have been reduced
   kFirst,      // all but finishing the long groups, with edges that an earlier kernel has found
-  kFinishing,  // only that
+  kFinishing,  // only finishing the long groups
 };
 
 struct TileOperand {
@@ -46,11 +48,11 @@ struct TileOperand {
 
 // What lies at a tile's first edge. Groups that are given by keys have no numbers.
 struct alignas(16) TileEdge {
-  int64_t group;     // the first that begins at or after the edge
+  int64_t group;     // the first group that begins at or after the edge
   int64_t begin;     // its first entry
   int64_t previous;  // the first entry of the group before
   bool is_valid;
-  // Of the group before.
+  // "It" below is the group before `group`.
   bool is_first;      // this is the first edge that it reaches
   bool spills;        // it ends more than an overhang past the edge
   bool is_long;       // it is long, and has entries after the edge
@@ -65,12 +67,12 @@ struct TilePlan {
   unsigned tiles = 0, problems = 0, batches = 0, sheets = 0;
   int pitch = 0;        // the heads in a sheet
   int across_bits = 0;  // a team has 2^across_bits lanes for one entry
-  // In fixed point: the room of a group on the line, and the means over the tiles.
+  // In fixed point: a group's room on the line, and the mean entries and groups of a tile.
   unsigned group_room = 0, mean_entries = 0, mean_groups = 0;
   int top_probe_bits = 0;
   int tile_entries = 0, overhang = 0, window_entries = 0, shared_bytes = 0;
   int warp_class = 0, most_warp_entries = 0;
-  int most_whole_entries = 0;  // a longer group is long
+  int most_whole_entries = 0;  // a group with more entries is long, and is cut into pieces
   int piece_bits = 0;          // one block reduces 2^piece_bits tiles of a long group
   TileStage stage = TileStage::kAlone;
   TileEdge* edges = nullptr;       // [problems][tiles + 1]

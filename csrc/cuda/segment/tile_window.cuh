@@ -8,7 +8,7 @@ namespace gradops::cuda {
 
 using TileCopies = BulkCopies<kTileThreads>;
 
-// The entries of an operand that is not one run.
+// The entries of an operand that is not one contiguous run of memory.
 struct ScatteredRows {
   char* data;  // at the sheet's first head
   int64_t along, unit_stride;
@@ -85,7 +85,7 @@ class TileWindow {
   }
 
   __device__ __forceinline__ int bytes() const { return kInputs * second_gap; }
-  // The free shared memory after the window.
+  // The address of the free shared memory after the window.
   __device__ __forceinline__ int end() const { return (first & -16) + bytes(); }
 
   // Call `copies.wait` before reading.
@@ -98,7 +98,7 @@ class TileWindow {
             rows_of(operand, input == 0 ? place.a : place.b, first + input * second_gap));
     }
     if (TileCopies::rank() < 0) return;
-    // A run takes in its neighbours' elements to make whole packs, where it has neighbours.
+    // A run is widened to whole packs with its neighbouring elements, where the tensor has any.
     const Run run = cut(begin_ >= N, begin_ + count_ + N <= plan_.all_entries);
 #pragma unroll
     for (int input = 0; input < kInputs; ++input) {
@@ -122,7 +122,7 @@ class TileWindow {
     copies.store(global + run.begin, first + run.begin * kSize, (run.end - run.begin) * kSize);
   }
 
-  // For one thread.
+  // Call this from one thread.
   __device__ __forceinline__ void prefetch() const {
     const int bytes = count_ * plan_.pitch * kSize;
     if (plan_.a.unit == 0 && plan_.a.data != nullptr) prefetch_run(run_at(place.a), bytes);

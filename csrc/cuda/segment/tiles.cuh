@@ -14,20 +14,20 @@ class Tile {
   using Window = TileWindow<T, F::kInputs>;
   using Members = GroupTeam<F, T, W>;
   using Groups = TileGroups<!F::kMaps>;
-  // Operands by group need the groups' numbers.
+  // Per-group operands need the groups' numbers, which only offsets give.
   static constexpr bool kMayHaveKeys = F::kPerSlice == 0;
 
  public:
   __device__ __forceinline__ Tile(const TilePlan& plan, V* scratch)
       : plan_(plan), scratch_(scratch) {}
 
-  // Of the last long group that the block has finished a piece of.
+  // The merged partials of the last long group that this block has finished a piece of.
   struct Totals {
     int64_t group_end;  // among the entries of all problems
     Partial<F> partials[W];
   };
 
-  // Returns whether the tile has to be finished.
+  // Does the tile's work, and returns whether a piece of a long group is left for `finish`.
   __device__ __forceinline__ bool take(GridBarrier& pieces_reduced) {
     __shared__ TileEdge edges[2];
     __shared__ ClassCounts counts;
@@ -171,8 +171,8 @@ class Tile {
   static __device__ __forceinline__ int64_t group_before(const TileEdge& edge) {
     return larger(edge.group - 1, 0);
   }
-  // Of the group before the tile's first edge, up to the edge of `end_tile`. A group's first piece
-  // reaches back to its beginning.
+  // The entries of the group before `edge`, up to the first edge of `end_tile`. A group's first
+  // piece reaches back to the group's beginning.
   __device__ __forceinline__ Piece piece_of(const TileEdge& edge, unsigned end_tile) const {
     return {edge.is_first ? edge.previous : plan_.entry_at(place.index, group_before(edge)),
             edge.is_long ? smaller(edge.begin, plan_.entry_at(end_tile, group_before(edge)))
@@ -237,8 +237,8 @@ class Tile {
     block.merge(scratch_);
   }
 
-  // Reduces the entries window by window and calls `then_maps`, and if that returns true maps them
-  // on the way back, where the last window is still at hand and the others are in L2.
+  // Reduces the entries window by window, and calls `then_maps`. If that returns true, maps the
+  // windows in reverse order, so that the last is still in shared memory and the others are in L2.
   template <bool kReduces, class Between>
   __device__ __forceinline__ void take_windows(Members& block, int64_t begin, int64_t end,
                                                Between then_maps) {

@@ -10,7 +10,7 @@ namespace {
 // Measured on an H100 and an H200. A box's size is that of all its inputs together.
 // Small enough that several blocks share a multiprocessor, and overlap their loads and stores.
 constexpr int kBoxBytes = 32768, kClusterBoxBytes = 32768;
-// A box may grow to this if that keeps its slices on chip.
+// A box may grow to this size if that keeps its slices on chip.
 constexpr int kMostBoxBytes = 65536;
 // The shortest contiguous run worth fetching: a cache line. With two passes no slice has to fit on
 // chip, so runs can be longer.
@@ -118,7 +118,7 @@ class BoxPlanner {
             (own_result_box_ ? size_of(view_.result_type) : 0));
   }
 
-  // The widest even share of `inner` within `most`.
+  // The width of equal strips of `inner`, each at most `most` wide.
   int64_t width_within(int64_t most) const {
     const int64_t sector = larger(32 / size_of(view_.input_type), pack_);
     return view_.inner <= most ? view_.inner

@@ -25,7 +25,7 @@ struct BoxPlace {
       item /= plan.boxes[axis];
       return index;
     };
-    // A cluster's parts are consecutive blocks; otherwise follow memory.
+    // A cluster's parts must be consecutive blocks. Otherwise blocks follow the memory order.
     const bool clustered = plan.split.pass == Pass::kCluster;
     if (clustered) part = take(kAlong);
     const unsigned strip = take(kInner);

@@ -1,4 +1,4 @@
-// The two ways in which a thread of a norm reaches its columns of row after row.
+// How a thread of a norm kernel reads its columns of each row: held in registers, or streamed.
 #pragma once
 
 #include "core/slice/norm_formulas.h"
@@ -7,13 +7,13 @@
 namespace gradops::cuda {
 
 constexpr int kMostNormThreads = 512, kNormPacks = 2;
-// Of a team, that are on their way to shared memory while it works on another.
+// How many of a team's rows are on their way to shared memory while it works on the current row.
 constexpr int kRowsAhead = 2;
 // At the start of shared memory, for the sums that a team's warps exchange.
 constexpr int kExchangeBytes = 2 * kMostNormThreads / kWarp * 4 * sizeof(double);
 
 struct NormPlan {
-  NormGradView view;  // the forward pass leaves its own members null
+  NormGradView view;  // the forward pass leaves the gradient's members null
   int team_size;      // a power of two below a warp, or else whole warps
   // Every team takes `rounds` rows, and the first `longer_teams` take one more.
   int rounds;
@@ -23,8 +23,8 @@ struct NormPlan {
   int64_t blocks;
 };
 
-// The rows of one team. A team that has run out stays at a row, for the sake of its neighbours'
-// shuffles and barriers.
+// The rows of one team. A team that has run out of rows stays on one, so that it still takes part
+// in its neighbours' shuffles and barriers.
 template <class T>
 struct RowCursor {
   const T *x, *grad;
@@ -84,7 +84,7 @@ class HeldColumns {
     return origins_[0].get(0);
   }
 
-  // Only once the row has been used, because this overwrites its place.
+  // Call this only after the current row has been used, because it overwrites that row's slot.
   __device__ __forceinline__ void fetch_later_row() {
 #pragma unroll
     for (int i = 0; i + 1 < kRowsAhead; ++i) origins_[i] = origins_[i + 1];
@@ -173,8 +173,8 @@ class HeldColumns {
   A weights_[kNormPacks][N], biases_[kNormPacks][N], sums_[2][kNormPacks][N] = {};
 };
 
-// The same for a block and a row of any length and alignment, which is read again in each pass.
-// The sums are kept in global memory, which starts as zeros.
+// Like HeldColumns, but a whole block takes a row of any length and alignment, and reads it again
+// in each pass. The sums are kept in global memory, which starts as zeros.
 template <class T, bool kIsGradient>
 class StreamedColumns {
  public:

@@ -55,9 +55,10 @@ class RowMeans {
   int source_, side_ = 0;
 };
 
-// A layer norm measures a row from its first element, so that a large mean rounds nothing away. The
-// variance is then a difference of two means, which can lose as many bits as the width has. Only
-// bfloat16 has that many to spare, and only in a row that is held. Others find the mean first.
+// A layer norm subtracts a row's first element from the row, so that a large mean rounds nothing
+// away. The variance is then a difference of two means, which can lose log2(width) bits. Only
+// bfloat16 has that many to spare, and only in a row that is held in registers. Other rows find the
+// mean first.
 template <class T, template <class, bool> class ColumnsOf, bool kCentres>
 constexpr bool kFindsMeanFirst =
     kCentres && !(std::is_same_v<T, BFloat16> && ColumnsOf<T, false>::kHoldsRows);

@@ -106,7 +106,7 @@ __global__ void __launch_bounds__(kBoxThreads, sizeof(T) == 8 ? 4 : 7)
     return first_slice + unsigned(slice.slab) * strides.outer +
            unsigned(slice.column) * strides.inner;
   };
-  // Each slice's facts are on their way while the one before is worked on.
+  // The next slice's label and operands load while the current slice is worked on.
   Slice next = slice_at(own_team);
   SliceFacts<F> next_facts(view, offset_of(next), plan.scalars);
   wait_for_copies();
@@ -188,7 +188,7 @@ void launch_one_way(void (*kernel)(Plan), Grid grid, Plan plan, Context& context
   Split& split = plan.split;
   plan.scalars = scalars_of(plan.view);
   if constexpr (F::kMaps) {
-    // That pass runs backwards, to begin with what the forward one left in L2.
+    // The kMap pass runs backwards, to begin with what the forward formula left in L2.
     split.pass = Pass::kMap;
     grid.blocks *= split.parts;
     launch(kernel, grid, context, plan);

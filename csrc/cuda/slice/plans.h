@@ -48,10 +48,10 @@ struct RowPlan {
 };
 
 constexpr int kColumnThreads = 128, kStripColumns = 4 * kWarp;
-// A thread of that kernel has registers for this many operands of each of its slices.
+// A thread of the column kernel has registers for this many operands of each of its slices.
 constexpr int kMostColumnOperands = 4;
 
-// For a one-way formula. Nothing is split.
+// For the column kernel of one_way_columns.cuh, which splits no slice.
 struct ColumnPlan {
   SliceView view;
   unsigned strips = 0;  // in a slab

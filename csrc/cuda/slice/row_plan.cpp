@@ -6,7 +6,8 @@ namespace gradops::cuda {
 namespace {
 
 // Measured on an H100 and an H200.
-// A shorter misaligned row is mostly loose ends, and goes to the box kernel. Halves are 16 bits.
+// A shorter misaligned row is mostly partial packs, and goes to the box kernel. "Halves" are 16-bit
+// elements.
 constexpr int kLeastRaggedPacks = 8, kLeastRaggedHalves = 96;
 // In a row of up to this many packs, each thread holds one pack instead of several.
 constexpr int kMostLightPacks = 8;
@@ -54,8 +55,8 @@ bool suits_rows(const SliceView& view) {
 }
 
 ColumnPlan plan_columns(const SliceView& view) {
-  // A thread adds up its slices alone, which for long ones takes many of them, and loses small
-  // terms.
+  // One thread adds up a whole slice. Long slices therefore need many warps to fill the device, and
+  // very long ones would lose small terms.
   constexpr int64_t kShortLength = 64, kMostLength = 256, kLeastWarps = 2048;
   const int64_t strips = ceil_div(view.inner, kStripColumns),
                 warps = view.batches() * view.outer * strips;

@@ -190,7 +190,7 @@ class HeldRow {
   int count_, lead_ = 0, tail_ = 0;
   bool is_first_;
   V slice_input_{};
-  // Of a labelled formula, from `begin_` on.
+  // For a labelled formula: the label's place and the classes' weights, counted from `begin_`.
   int label_ = 0, loose_labels_ = 0;
   const V* weights_ = nullptr;
   RowShare<In, N, kPacks> xs_, ys_;

@@ -100,8 +100,8 @@ __global__ void __launch_bounds__(kTotalsThreads) totals_kernel(const Split spli
   if (team.rank == 0) Slots<F>{split.totals, split.width}.publish(panel, column, total[0]);
 }
 
-// Runs the first of two passes. `grid`, which has a block for each panel, and `plan` are then those
-// of the second.
+// Runs the first of two passes, and updates `grid` and `plan` for the second. `grid` must have a
+// block for each panel.
 template <class F, class Plan>
 void publish_totals(void (*kernel)(Plan), Grid& grid, Plan& plan, Context& context) {
   Split& split = plan.split;

@@ -1,4 +1,5 @@
-// Dot-product attention in bfloat16 by strips. The passes are those of the kernels that gather.
+// Dot-product attention in bfloat16 by strips, in the same three passes as the kernels of
+// cuda/pattern/, which gather each entry's partner.
 #include "cuda/pattern/attention.cuh"
 #include "cuda/strip/strip_warp.cuh"
 #include "cuda/strip/strips.h"
@@ -25,8 +26,7 @@ __global__ void __launch_bounds__(kStripThreads)
   warp.load_own(queries, x.in.row);
   if constexpr (kBackward) warp.load_own(out_grads, x.out_grad);
   warp.run([&] {
-    // Forward: weights × values. Backward: weights × keys, and the same with each weight's
-    // gradient.
+    // Forward: weights × values. Backward: weights × keys, and (weights * their gradients) × keys.
     typename Warp::Sums plain = {}, with_grads = {};
     float top[2] = {kMaxOfNothing<float>, kMaxOfNothing<float>}, sum[2] = {}, sum_of_grads[2] = {};
     warp.for_each_step([&](const typename Warp::Partners& step) {

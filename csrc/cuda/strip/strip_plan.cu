@@ -10,7 +10,7 @@ namespace {
 constexpr int kThreads = 256, kPerThread = 16;
 // A strip's partners are marked in a table, one range of this many at a time.
 constexpr int kRange = kThreads * kPerThread, kMostRanges = 8;
-// Its list has room for half its entries, and for this many more.
+// A strip's list of partners has room for half the strip's entries, and for this many more.
 constexpr int64_t kSpareRoom = 40;
 
 // Even, so that two partners load as one.
@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kThreads)
   bool suits = offsets[0] >= 0 && offsets[kStripLines] <= lines.entries;
   for (int line = 0; line < kStripLines; ++line) suits &= offsets[line] <= offsets[line + 1];
   const int64_t start = list_start(strip, offsets[0]);
-  // One warp works through a strip, so none may hold much of the whole pattern.
+  // One warp works through a strip, so no strip may hold much of the whole pattern.
   constexpr int64_t kSerialShare = 512;
   const int64_t most = smaller(list_start(strip + 1, offsets[kStripLines]) - start,
                                larger(lines.entries / kSerialShare, kSerialShare));
@@ -103,8 +103,8 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 StripPlan empty_strip_plan(const Lines& lines) {
-  // With fewer entries in all, to a line or to a cell, gathering each entry's own partner is
-  // faster.
+  // With fewer entries in all, for each line or for each cell, gathering each entry's own partner
+  // is faster than strips.
   constexpr int64_t kLeastEntries = 1 << 15, kLeastLineEntries = 16, kMostCellsPerEntry = 6;
   const int64_t largest = larger(larger(lines.entries, lines.count), lines.partner_count);
   if (lines.entries < larger(kLeastEntries, lines.count * kLeastLineEntries) ||
@@ -117,7 +117,7 @@ StripPlan empty_strip_plan(const Lines& lines) {
 
 void run(const StripPlanView& view, Context& context) {
   const StripPlan& plan = view.plan;
-  // The padding after the count too, because the host copies both.
+  // Clears the padding after the count of cells too, because the host copies both.
   const size_t front = reinterpret_cast<char*>(plan.partners()) - plan.memory;
   check(cudaMemsetAsync(plan.memory, 0, front, context.stream));
   launch(strip_plan_kernel, {plan.strips, kThreads}, context, view);

@@ -42,9 +42,9 @@ class StripWarp {
            launch_.other.is_chosen();
   }
 
-  // Calls `work()`, which returns whether its results are finite. A product multiplies the
-  // partners that a line lacks by 0, which would spread their NaN or infinity to it. So after any
-  // such result, each line is worked out again with its own partners alone.
+  // Calls `work()`, which returns whether its results are finite. A matrix product multiplies the
+  // partners that a line lacks by 0, which would spread their NaN or infinity to that line. So
+  // after a result that is not finite, each line is worked out again with its own partners alone.
   template <class Work>
   __device__ __forceinline__ void run(Work work) {
 #pragma unroll 1
@@ -186,7 +186,7 @@ class StripWarp {
     }
   }
 
-  // Of the warp's 8 × 8 matrix of 16-bit elements. CUDA C++ has no call for this instruction.
+  // Transposes the warp's 8 × 8 matrix of 16-bit elements. CUDA C++ has no call for this.
   static __device__ __forceinline__ uint32_t transposed(uint32_t pair) {
     uint32_t result;
     asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(result) : "r"(pair));

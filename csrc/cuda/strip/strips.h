@@ -10,7 +10,7 @@ namespace gradops::cuda {
 bool strips_can_run(const AttentionView& view);
 bool strips_can_run(const AttentionGradView& view);
 
-// It has no memory yet. The sizes alone may show that the pattern does not suit.
+// A plan without memory yet. The sizes alone may show that strips don't suit the pattern.
 StripPlan empty_strip_plan(const Lines& lines);
 
 void run(const StripPlanView& view, Context& context);
