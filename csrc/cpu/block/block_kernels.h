@@ -19,7 +19,7 @@ struct BlockKernels {
   void (*norm_grad)(const NormGradView& view, NormColumns columns, int64_t begin, int64_t end,
                     void* sums);
   void (*finish_columns)(const NormGradView& view, const void* sums, int64_t sets);
-  // This one counts elements, not rows.
+  // For `gate`, `begin` and `end` count elements, not rows.
   void (*gate)(const GateView& view, int64_t begin, int64_t end);
   void (*rotary)(const RotaryView& view, int64_t begin, int64_t end);
 };

@@ -58,7 +58,7 @@ void turn_rows(const RotaryView& view, int64_t begin, int64_t end) {
     T* const result = place.in<T>(view.result);
     if (view.interleaved) {
       for_each_vector<N>(view.turned, [&](int64_t at, auto count) {
-        // Both lanes of a pair work it out.
+        // Both lanes of a pair compute the whole rotation, and each keeps its own half.
         const auto pairs = [&](const auto* from) {
           const V own = load<N>(from + at, count);
           return ChannelPair<V>{M::permute(own, [](size_t lane) { return lane & ~size_t{1}; }),

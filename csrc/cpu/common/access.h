@@ -130,7 +130,7 @@ GRADOPS_INLINE void store(T* address, Vector<Acc<T>, N> x, int count) {
   for (int i = 0; i < count; ++i) address[i] = bit_cast<T>(static_cast<Raw<T>>(raw[i]));
 }
 
-// A page, where the hardware's prefetcher stops.
+// How far ahead to prefetch: one page, because the hardware's prefetcher stops at a page's end.
 template <class T>
 constexpr int64_t kAhead = 4096 / sizeof(T);
 

@@ -22,7 +22,7 @@ constexpr int64_t kMostColumns = 1024;
 // All in the accumulation type.
 struct BoxLabels {
   static constexpr int kElsewhere = -1, kIgnored = -2;
-  BoxOperand positions;  // the row of each slice's label, or one of those
+  BoxOperand positions;  // the row of each slice's label, or kElsewhere or kIgnored
   BoxOperand weights;
   const void* class_weights = nullptr;  // by row, if elements need them
   double weight_sum = 0;

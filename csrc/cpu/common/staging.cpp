@@ -129,7 +129,7 @@ void Stager::copy(const Part& part, Buffer& buffer, bool inwards) const {
            box_.columns, part.element_size);
 }
 
-// A box has too few rows for their numbers to be rounded.
+// Label positions are stored as floats, which is exact for the few rows of a box.
 template <class A>
 void Stager::resolve_labels() {
   const Labels& labels = view_.labels;

@@ -34,7 +34,7 @@ struct BoxSide {
 void copy_box(const BoxSide& from, const BoxSide& to, int64_t slabs, int64_t rows, int64_t columns,
               int element_size);
 
-// One for each thread. It throws BadLabel.
+// Each thread has a Stager of its own. It throws BadLabel for a label that is out of range.
 class Stager {
  public:
   Stager(const SliceView& view, IndexArray order)

@@ -6,7 +6,7 @@
 
 namespace gradops::cpu {
 
-// That `parallel_for` may use.
+// How many threads `parallel_for` may use.
 int count_threads();
 
 // Calls `body(begin, end)` on disjoint ranges that cover [0, tasks). A task is about

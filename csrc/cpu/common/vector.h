@@ -50,7 +50,7 @@ struct Math {
   using Bits = Vector<Word, N>;
   using Mask = Vector<std::make_signed_t<Word>, N>;
 
-  // Subtracting 0 keeps a negative zero, so the compiler may drop it.
+  // Unlike adding 0, subtracting it keeps a negative zero, so the compiler may drop it.
   static GRADOPS_INLINE Value splat(A x) { return x - Value{}; }
   static GRADOPS_INLINE Bits bits(Value x) { return bit_cast<Bits>(x); }
   static GRADOPS_INLINE Value from_bits(Bits x) { return bit_cast<Value>(x); }
@@ -147,7 +147,7 @@ struct Math {
   static constexpr bool kDouble = sizeof(A) == 8;
   static constexpr ExpConstants<A> kExp{};
 
-  // Whether every lane's exp is a normal number. Only AVX2 gains by asking: that halves its work.
+  // Whether every lane's exp is a normal number. Only AVX2 gains by asking: it halves the work.
   static GRADOPS_INLINE bool is_moderate([[maybe_unused]] Value x) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
     if constexpr (sizeof(Value) == 32) {

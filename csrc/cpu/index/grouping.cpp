@@ -25,7 +25,8 @@ void copy_compressed(const GroupingView& view) {
 }
 
 // Sorts the entries of some lines, and returns whether one moved. It reads all entries, but needs
-// nothing from the other lines' threads. `view` is a copy, so no store can be taken to change it.
+// nothing from the other lines' threads. `view` is a copy, so the compiler knows that no store
+// changes it.
 template <int kSide>
 bool sort_lines(const GroupingView view, LineRange lines) {
   const GroupingView::Side& own = view.sides[kSide];

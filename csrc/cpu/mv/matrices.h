@@ -59,7 +59,7 @@ class MatrixVector {
     }
   }
 
-  // The first element in every place.
+  // Repeats the vector's first element in every place.
   static GRADOPS_INLINE V repeat(V x) {
     return M::permute(x, [](size_t lane) { return lane % kParts; });
   }

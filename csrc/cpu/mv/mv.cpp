@@ -36,8 +36,7 @@ class MatrixVectorGrad {
   }
 
  private:
-  // The [rows, columns] box at `data` with unit column stride; a copy in `buffer` if it has
-  // another.
+  // The [rows, columns] box at `data`, copied to `buffer` unless its column stride is 1.
   const char* contiguous(const void* data, int64_t rows, int64_t row_stride, int64_t columns,
                          int64_t column_stride, std::vector<char>& buffer) const {
     if (column_stride == 1) return static_cast<const char*>(data);

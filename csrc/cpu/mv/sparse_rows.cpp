@@ -1,4 +1,4 @@
-// MKL has such a loop, but the bits of its sums change with the number of threads.
+// MKL has a sparse product too, but the bits of its sums change with the number of threads.
 #include "cpu/mv/sparse_rows.h"
 
 #include <atomic>
@@ -56,7 +56,7 @@ struct SparseRows {
       for (; entry < end; ++entry) sum = sum + term(entry);
       return sum;
     }
-    // The last one to four terms cost less than a branch that the processor would have to guess.
+    // Always computing four last terms costs less than a mispredicted branch on how many are left.
     Sum so_far[4];
 #pragma GCC unroll 4
     for (int i = 0; i < 4; ++i) so_far[i] = sum = sum + term(smaller(entry + i, end - 1));
@@ -78,7 +78,7 @@ bool multiply(const SpmmView& view) {
   using Sum = Features<T, kWidth>;
   const Lines& lines = view.shape.lines;
   const int64_t length = lines.entries + lines.count * kRowCost;
-  // Even with malformed offsets this never falls, so every row goes to one thread.
+  // Monotonic in `place` even with malformed offsets, so every row goes to one thread.
   const auto first_row_from = [&](int64_t place) {
     if (place == 0 || place == length) return place == 0 ? 0 : lines.count;
     return partition_point(
@@ -86,7 +86,7 @@ bool multiply(const SpmmView& view) {
   };
   std::atomic<bool> done = true;
   parallel_for(length, kWidth, [&](int64_t from, int64_t to) {
-    // A copy, which stores to the result can't change, stays in registers.
+    // A local copy stays in registers, because stores to the result can't change it.
     const Lines own = lines;
     SparseRows<T, Index, kWidth> rows{
         static_cast<const Index*>(own.partners.data), static_cast<const T*>(view.weights.data),

@@ -215,7 +215,7 @@ class AttentionKernels {
     store<M::kLanes>(sums, block_.total(sum), block_.heads);
   }
 
-  // The block's part of a result, or null if that is not wanted.
+  // The block's part of the sums of result `which`, or null if that result is not wanted.
   GRADOPS_INLINE A* sums_of(int which, void* sums) const {
     const LineResult& result = pass_.results.of[which];
     if (result.operand.data == nullptr) return nullptr;
@@ -247,7 +247,7 @@ class AttentionKernels {
   const bool by_rows_;
   const Features<T> terms_;
   const Features<T> values_;  // with the gradient of `out` as the row
-  Pairs totals_;              // of the terms
+  Pairs totals_;              // the sums of each pair's terms
   Pairs scales_, slopes_, weights_, kept_, grads_, spare_;
 };
 

@@ -40,11 +40,11 @@ class FeatureLoops {
   }
 
   // sums[head] = Σ weights[pair] * derivative, on top of what is there if `adds`. `sums` is the
-  // block's [heads, width]. With kPrefetches, this is the first to read `x.col`.
+  // block's [heads, width]. Set kPrefetches if no earlier loop has read `x.col`.
   template <Of kOf, bool kPrefetches = false>
   static __attribute__((noinline)) void sum(const Block& block, const Features<T>& x,
                                             const Pairs& weights, A* sums, bool adds = false) {
-    // So few entries' features stay in the first cache while the heads take turns.
+    // Takes a few entries at a time, so that their features stay in L1 while the heads take turns.
     int first = 0;
     do {
       const Run run{first, static_cast<int>(smaller(first + kEntriesAhead, block.entries)),
@@ -86,7 +86,7 @@ class FeatureLoops {
   template <int kValue>
   using Int = std::integral_constant<int, kValue>;
 
-  // For lanes that belong to no pair. Zeros would be written by a string instruction, slowly.
+  // Fills the lanes that belong to no pair. Zeros would be written by a slow string instruction.
   static constexpr A kUnused = 1;
 
   struct Head {
@@ -117,7 +117,7 @@ class FeatureLoops {
     for (int at = 0; at < kVectors * N; at += kCacheLine<T>) prefetch(address + at);
   }
 
-  // A head has kVectors vectors, of which a single one may be partial; 0 is for any head.
+  // A head has kVectors vectors, which may be partial if there is only one. 0 takes any width.
   template <int kVectors>
   static __attribute__((noinline)) void reduce_as(const Block& block, const Features<T>& given,
                                                   const Source<T>& given_ahead, Pairs& totals) {

@@ -88,7 +88,7 @@ class MessageKernels {
       prefetch(from.at(entry + kEntriesAhead) + at + i);
   }
 
-  // A piece's memory is aligned only to its numbers.
+  // Copied out, because a piece's memory is aligned for scalars but not for vectors.
   template <class Partial>
   static GRADOPS_INLINE Partial partial_at(const void* partials, int64_t at) {
     Partial partial;

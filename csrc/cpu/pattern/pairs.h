@@ -106,7 +106,7 @@ class HeadBlock {
     store<N>(all_heads + first_head, x, heads);
   }
 
-  // Lanes that belong to no pair get 0, or the number of one that exists.
+  // Lanes that belong to no pair get 0, or the value of a pair that exists.
   template <class T>
   __attribute__((noinline)) void gather(const Source<T>& from, Pairs& to) const {
     const Source<T> source = from;

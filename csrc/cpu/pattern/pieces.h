@@ -47,10 +47,12 @@ struct Piece {
   int64_t batch, line;
   int entries;
   bool whole;  // the line has no other piece, so the kernel finishes it
-  // In range, and readable for kEntriesAhead more. Positions are in the caller's order.
+  // The indices are in range, and readable for kEntriesAhead more entries. Positions are in the
+  // caller's order.
   const int64_t *partners, *positions;
   void* sums;  // [results.size]
-  // Attention by rows treats a piece as if it were a whole row; these let the driver correct that.
+  // Attention by rows treats a piece as if it were a whole row. The driver corrects that with the
+  // next two members.
   void* statistics;
   void* sums_by_mean;  // how much `sums` falls as the mean rises; only in the backward pass
 };

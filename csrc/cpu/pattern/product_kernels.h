@@ -82,7 +82,7 @@ class ProductKernels {
 
   static GRADOPS_INLINE Source<T> absent(const Piece& piece) { return {nullptr, piece.partners}; }
 
-  // Too little work for each entry to repay the layout of pairs.
+  // Whether each entry has too little work to repay the layout of cpu/pattern/pairs.h.
   static GRADOPS_INLINE bool is_small(const ProductShape& shape, int64_t width) {
     return shape.heads == 1 && width < kSmallWidth;
   }
@@ -97,7 +97,7 @@ class ProductKernels {
     });
     return sum;
   }
-  // In a tree, which keeps the small terms.
+  // Sums in a tree, which keeps the small terms.
   static V wide_dot(const T* a, const T* b, int64_t width) {
     if (width <= kMostSerialWidth) return serial_dot(a, b, width);
     const int64_t half = round_up(width / 2, N);

@@ -63,10 +63,10 @@ class IndexWindow {
     for (int64_t* indices : {partners_, positions_}) std::fill(indices + count, indices + kSize, 0);
   }
 
-  // A null array counts up.
+  // A null `from` stands for the entries' own numbers.
   void copy(IndexArray from, int64_t count, int64_t limit, int64_t* to) const {
     if (from.data == nullptr) return std::iota(to, to + count, begin_);
-    // Negative just if an index is outside. Unlike a comparison, this vectorises everywhere.
+    // The sign bit is set if an index is out of range. Comparisons don't always vectorise.
     uint64_t signs = 0;
     const IndexArray rest = from.from(begin_);
     for (int64_t i = 0; i < count; ++i) {
@@ -125,8 +125,8 @@ class Walker {
   }
 
  private:
-  // Threads take equal stretches of an axis on which a line counts as so many entries more than it
-  // has. A piece belongs to the stretch in which it starts.
+  // Threads take equal stretches of an axis on which a line counts as its entries plus kLineCost. A
+  // piece belongs to the stretch in which it starts.
   static constexpr int64_t kLineCost = 2;
   int64_t start_of(int64_t line) const { return lines_.offsets[line] + line * kLineCost; }
 
@@ -194,7 +194,7 @@ class Walker {
     statistic(a, kSum) = sum;
     for_each_sum(head, blend);
     if (walk_.merge != Merge::kSoftmaxGrad) return;
-    // Centring each on the common mean adds  share * (its mean - that mean) * its sums by mean.
+    // Centring a piece on the common mean adds share * (its mean - common mean) * its sums by mean.
     const A shift = share_a * share_b * (statistic(a, kMean) - statistic(b, kMean));
     blend(statistics_at_ + kMean * heads_ + head);
     for_each_sum(head, [&](int64_t i) {

@@ -10,8 +10,8 @@ namespace gradops::cpu {
 // How the sums of two pieces become one.
 enum class Merge : uint8_t {
   kAdd,
-  kSoftmax,      // each counts by its share of the softmax
-  kSoftmaxGrad,  // the same, once both are centred on their common mean
+  kSoftmax,      // each piece counts by its share of the softmax
+  kSoftmaxGrad,  // as kSoftmax, once both pieces are centred on their common mean
 };
 
 struct Walk {

@@ -18,7 +18,7 @@ namespace {
 // Consecutive groups: the first begins at `first_entry`, and `offsets` count from there.
 struct Groups {
   int64_t first_entry = 0;
-  int64_t first = 0;  // its number, if offsets give the groups
+  int64_t first = 0;  // the number of the first group, if offsets give the groups
   std::vector<int64_t> offsets;
 };
 
@@ -36,7 +36,7 @@ int64_t rebase(const Index* from, int64_t groups, int64_t* to) {
   return signs;
 }
 
-// Even if the offsets are malformed, each falls to one of the batch's tiles, and is checked there.
+// Every offset, even a malformed one, falls to one of the batch's tiles and is checked there.
 void groups_from_offsets(const OffsetGroups& source, int64_t batch, int64_t entries, Range tile,
                          Groups& groups) {
   const IndexArray offsets = source.offsets.from(batch * (source.groups + 1));
@@ -81,7 +81,8 @@ bool note_steps(const Index* keys, uint64_t extent, Range entries, int64_t* step
 }
 
 void groups_from_keys(const KeyGroups& keys, int64_t entries, Range tile, Groups& groups) {
-  // Holds the steps first; the offsets that replace them never overtake them.
+  // `offsets` first holds the result of `note_steps`. The offsets overwrite only steps that have
+  // been read.
   std::vector<int64_t>& offsets = groups.offsets;
   offsets.assign(tile.size + 1, 0);
   bool in_range = true;

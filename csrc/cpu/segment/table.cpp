@@ -17,7 +17,7 @@ namespace {
 
 constexpr int64_t kBlockElements = 1024;
 
-// kHeads is 0 if only the view knows it.
+// kHeads is the number of heads, or 0 if that is known only at run time.
 template <class Index, int kHeads>
 class Table {
  public:
@@ -26,8 +26,8 @@ class Table {
         index_(static_cast<const Index*>(view.by_index.index.data)),
         cells_(view.by_index.groups * heads()),
         kernels_(best_kernels().for_table(values_.formula, values_.input_type)) {
-    // Each part of the entries has its own table. The threads have no say, or they would show in
-    // the bits.
+    // Each part of the entries has its own table. The number of parts must not depend on the number
+    // of threads, or the result's bits would.
     constexpr int64_t kMostParts = 16, kLeastPartElements = 1 << 15, kLeastElementsForCell = 8;
     parts_ = std::clamp<int64_t>(
         values_.length * heads() / larger(kLeastPartElements, kLeastElementsForCell * cells_), 1,
@@ -40,7 +40,7 @@ class Table {
           kernels_.lowest_max, [](float a, float b) { return b > a ? b : a; },
           [&](Range block, float* magnitudes) { kernels_.magnitudes(box_of(block), magnitudes); });
     }
-    // A float that takes one term after another would lose the small ones.
+    // Sums in double, because a running sum in float would lose the small terms.
     const std::vector<double> exact = reduce(0.0, std::plus{}, [&](Range block, float* terms) {
       gather(references_, block, terms);
       kernels_.terms(box_of(block), terms, terms);
@@ -48,7 +48,8 @@ class Table {
     const std::vector<float> sums(exact.begin(), exact.end());
     parallel_for(values_.length, heads(), [&](int64_t begin, int64_t end) {
       float own_references[kBlockElements] = {}, own_sums[kBlockElements];
-      // Blocks lie alike whatever the threads, since a vector's lanes can choose its arithmetic.
+      // Blocks begin at the same entries for any number of threads, because the other lanes of a
+      // vector can change which arithmetic an element gets.
       for_each_block({begin, end - begin}, [&](Range block) {
         gather(references_, block, own_references);
         gather(sums, block, own_sums);
@@ -146,7 +147,7 @@ void run_table_of(const SegmentView& view) {
   }
 }
 
-// Only signs and ORs, which every instruction set can vectorise.
+// Uses only sign bits and ORs, which every instruction set can vectorise.
 template <class Index>
 IndexSurvey survey(const Index* index, int64_t entries, int64_t bound) {
   std::atomic<uint64_t> all_bits = 0, any_beyond = 0, any_falls = 0;

@@ -1,11 +1,11 @@
-// The CPU's way with an index that need not be sorted.
+// Reduces groups on the CPU by an index that need not be sorted.
 #pragma once
 
 #include "core/slice/views.h"
 
 namespace gradops::cpu {
 
-// With more, a sort costs little beside the values.
+// With more heads, sorting the index costs little beside reading the values.
 constexpr int64_t kMostTableHeads = 16;
 
 struct IndexSurvey {
@@ -13,7 +13,7 @@ struct IndexSurvey {
   int64_t groups;  // above every index, and at most twice as large as it need be
 };
 
-// Throws MalformedIndices unless all lie in [0, bound). There is at least one entry.
+// Throws MalformedIndices unless every index lies in [0, bound). There is at least one entry.
 IndexSurvey survey_index(IndexArray index, int64_t entries, int64_t bound);
 
 // For a surveyed index, and contiguous [entries, heads] values of 32 bits or fewer.

@@ -4,7 +4,7 @@
 
 namespace gradops::cpu {
 
-// Its message is a label that is neither a class nor ignored.
+// Thrown for a label that is neither a class nor ignored. The message is that label.
 class BadLabel : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;

@@ -21,7 +21,7 @@ class BoxKernels {
   // Most groups of a graph, and most head counts, fit 8 lanes; wider vectors only slow them down.
   static constexpr int kFew = N < 8 ? N : 8;
   using Few = typename WithLanes<F, kFew>::Type;
-  // Up to here a plain running sum is accurate enough.
+  // Up to this many rows, a plain running sum is accurate enough.
   static constexpr int64_t kShortRows = 32;
   static constexpr int64_t kMostUnrolledRows = int64_t{4} * N;
   // Fetching the result of a longer slice during the reduce would push its inputs out of L2.

@@ -118,7 +118,7 @@ class NormRows {
     GRADOPS_INLINE Centred(const NormView& view, int64_t row)
         : x_(static_cast<const T*>(view.x) + row * view.x_pitch) {
       if (!view.centres) return;
-      // Beside the first element, a large mean does not round the sum's terms away.
+      // Sums differences from the first element, so a large mean does not round the terms away.
       const V first = M::splat(load<N>(x_, 1)[0]);
       mean_ = first;
       mean_ = first + means<1>(view.width, [&](int64_t at, auto count) {

@@ -237,7 +237,7 @@ class OneWayKernels {
     }
   }
 
-  // The second argument for the elements of `row` from column `at` on.
+  // The formula's second argument for the elements of `row` from column `at` on.
   template <class Count>
   static GRADOPS_INLINE auto element_across(const Box& box, const Rows& rows, V positions,
                                             int64_t row, int64_t at, Count count) {

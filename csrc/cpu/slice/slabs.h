@@ -259,7 +259,7 @@ struct Across : Steps<F, T> {
   }
 
  private:
-  // An input that only the map needs is fetched there, while its arithmetic runs.
+  // A second input that only the map needs is prefetched during the map instead.
   static GRADOPS_INLINE void prefetch_row(const Slab<T>& slab, int64_t row, int64_t column) {
     prefetch(slab.a + row * slab.a_row + column);
     if constexpr (F::kReducesSecond) prefetch(slab.b + row * slab.b_row + column);
