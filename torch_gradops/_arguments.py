@@ -123,7 +123,7 @@ def scripts_as(twin: Callable[..., Any]) -> Callable[[Function], Function]:
 def guard_floats(packet: Any) -> None:
     """Has a public operator refuse a tensor that autograd follows, where it takes a float.
 
-    Its binding calls `float()` on the tensor, so no kernel can see that a gradient is dropped.
+    The operator's binding calls `float()` on it, so no kernel can see that a gradient is dropped.
     """
     op, schema = packet.__name__, packet.default._schema
     floats = [

@@ -20,7 +20,7 @@ _attention: Callable[..., tuple[Tensor, Tensor]] = ops._attention.default
 
 # The scores, as `_attention` numbers them.
 DOT, GAT, GATV2 = range(3)
-# The dims that follow the batch dims.
+# How many dims follow the batch dims in an operand with features, and in one of scalars.
 FEATURES, SCALARS = 3, 2
 
 
@@ -60,7 +60,7 @@ def _ranked_bias(bias: Tensor | None) -> tuple[Tensor | None, int]:
 
 
 def constant_or_learned(scale: Tensor, q: Tensor) -> tuple[float | None, Tensor | None]:
-    """A single number that can't be an operand, and needs no gradient, is read on the host."""
+    """`scale` as a float if it is one number that needs no gradient and can't be an operand."""
     if scale.numel() != 1:
         return None, scale
     is_foreign = not scale.is_floating_point() or (scale.is_cpu and not q.is_cpu)
@@ -126,7 +126,7 @@ def sparse_attention(
         arrays_for(op, pattern, "edge_key", edge_key)
         arrays_for(op, pattern, "edge_value", edge_value)
     if learned is not None and learned.is_floating_point() and learned.element_size() < 4:
-        # Or each batch's share of its gradient would be rounded before they are summed.
+        # Otherwise each batch's share of the scale's gradient would be rounded before the sum.
         learned = learned.float()
     *operands, learned = _with_one_batch(
         (q, FEATURES),

@@ -43,7 +43,7 @@ def layer_norm(
 ) -> Tensor:
     """`F.layer_norm`. The result is rounded once."""
     if eps is None:
-        raise TypeError("eps")  # `checked` words it
+        raise TypeError("eps")  # `checked` writes the full message
     return _norm(input, weight, bias, _as_shape(normalized_shape), eps, 0.0, True)
 
 
@@ -51,7 +51,7 @@ def layer_norm(
 def gated_activation(gate: Tensor, up: Tensor, activation: str = "silu") -> Tensor:
     """`activation(gate) * up`, for `"silu"`, `"gelu"` or `"gelu_tanh"`. It saves only the two."""
     if not isinstance(activation, str):
-        raise TypeError("activation")  # `checked` words it
+        raise TypeError("activation")  # `checked` writes the full message
     if activation not in ACTIVATIONS:
         known = ", ".join(map(repr, ACTIVATIONS))
         raise ValueError(

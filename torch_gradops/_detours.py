@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from types import FunctionType
 
-# It takes the function to fall back on, and then all of that function's arguments.
+# A route takes the function to fall back on, and then all of that function's arguments.
 Route = Callable[..., object]
 
 _lock = threading.Lock()
@@ -27,7 +27,7 @@ class _Detour:
         self.stock = FunctionType(code, function.__globals__, code.co_name, function.__defaults__)
         self.stock.__annotations__ = function.__annotations__
         self.routes: list[Route] = []
-        # It has the function's own parameters, because Dynamo remembers those.
+        # The detour takes the function's own parameters, because Dynamo remembers those.
         self.parameters = code.co_varnames[: code.co_argcount]
         self.entry = f"_gradops_{code.co_name}"
         listed = ", ".join(self.parameters)
@@ -37,7 +37,7 @@ class _Detour:
     def connect(self) -> None:
         function, stock = self.function, self.stock
         if not self.routes:
-            # The entry stays, for another thread that is already inside the detour.
+            # The global `self.entry` stays, for another thread that is already inside the detour.
             function.__code__ = stock.__code__
             del vars(function)["__prepare_scriptable__"], vars(function)["__wrapped__"]
             return
@@ -55,7 +55,7 @@ _active: dict[FunctionType, _Detour] = {}
 
 
 def add_route(module: str, name: str, route: Route) -> _Detour | None:
-    """Does nothing, and returns None, unless the function has the route's later parameters."""
+    """Returns None, with nothing done, unless the route takes the function's parameters."""
     found = getattr(importlib.import_module(module), name)
     with _lock:
         function = inspect.unwrap(found, stop=_active.__contains__)
@@ -72,7 +72,7 @@ def add_route(module: str, name: str, route: Route) -> _Detour | None:
 
 @contextlib.contextmanager
 def routed(module: str, name: str, route: Route) -> Iterator[bool]:
-    """`add_route` for the length of the block, which is told whether that worked."""
+    """`add_route` for the length of a `with` block. Yields whether the route was added."""
     detour = add_route(module, name, route)
     try:
         yield detour is not None

@@ -17,7 +17,7 @@ _token_log_probs: Callable[..., tuple[Tensor, Tensor]] = ops._token_log_probs.de
 
 def _chosen(scores: tuple[Tensor, Tensor], return_entropy: bool) -> Tensor | tuple[Tensor, Tensor]:
     if return_entropy not in (False, True):
-        raise TypeError("return_entropy")  # `checked` words it
+        raise TypeError("return_entropy")  # `checked` writes the full message
     return scores if return_entropy else scores[0]
 
 

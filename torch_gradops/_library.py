@@ -60,7 +60,7 @@ for _qualified in torch._C._dispatch_get_all_op_names():
 
 @functools.cache
 def stands_in_on(device: torch.device) -> bool:
-    """Whether `patch` and `convert` may replace stock code there."""
+    """Whether `patch` and `convert` may replace stock code on `device`."""
     if device.type == "cuda" and not torch.cuda.is_available():
         return bool(build["cuda"])  # a fake tensor, in a program that is traced for a GPU
     # The question must not become part of a trace.

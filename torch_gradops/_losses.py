@@ -38,7 +38,7 @@ def _may_overwrite(logits: Tensor) -> bool:
 
 @functools.cache
 def _guard_is_shared() -> None:
-    """Used-up memory raises at every access, on which PyTorch's `is_shared` aborts the process."""
+    """Makes `is_shared` raise for memory that a backward pass took over, instead of aborting."""
     stock = torch.UntypedStorage.is_shared
 
     def is_shared(storage: torch.UntypedStorage) -> bool:
@@ -75,7 +75,7 @@ def cross_entropy(
     if is_distributed(input):
         target, weight = replicated_beside(input, target), replicated_beside(input, weight)
     if inplace_backward not in (False, True):
-        raise TypeError("inplace_backward")  # `checked` words it
+        raise TypeError("inplace_backward")  # `checked` writes the full message
     inplace_backward = inplace_backward and _may_overwrite(input)
     if inplace_backward and input.is_cpu:
         _guard_is_shared()
@@ -108,7 +108,7 @@ def _refuse_unknown_options(given: dict[str, object]) -> None:
         if value is None or name in _MODEL_ARGUMENTS or name.startswith("output_"):
             continue
         if torch.compiler.is_dynamo_compiling():
-            # There are no frames to ask, but a batch's columns are not single values.
+            # Dynamo has no frames to inspect. Unlike a batch's column, an option is a single value.
             is_option = (
                 value.dim() == 0
                 if isinstance(value, Tensor)

@@ -18,7 +18,7 @@ FORMAT = 1
 
 
 def _ordinary(array: Any) -> Tensor:
-    """Neither a subclass nor an inference tensor, over the same memory, which may be unfilled."""
+    """`array` as neither a subclass nor an inference tensor. Its memory is shared and not read."""
     array = array.as_tensor() if hasattr(type(array), "as_tensor") else array
     if not array.is_inference():
         return cast(Tensor, array)
@@ -108,10 +108,10 @@ class Pattern:
     then trips a device assertion.
     """
 
-    # Pickles name the class by this, so it must not be a private module.
+    # Pickles name the class by its `__module__`, which must therefore not be private.
     __module__ = "torch_gradops"
-    # Whether `values` of the tensor that this came from has its entries in another order.
-    # Set in a stored pattern that an earlier release made of an uncoalesced tensor.
+    # Set in a pickled pattern that an earlier release made of an uncoalesced tensor. `values` of
+    # that tensor has the entries in another order than the pattern.
     _uncoalesced = False
     _unchecked: list[Tensor]
     _tensors: list[Tensor] = _CheckedOnFirstUse()  # type: ignore[assignment]
@@ -148,7 +148,7 @@ class Pattern:
         pattern = cls._of(build_arrays(op, named, shape, check, compressed=layout == "csr"))
         if not isinstance(sparse, Tensor) or not sparse.is_sparse or sparse.is_coalesced():
             return pattern
-        # Only a wait could show that a GPU's entries happen to be in order.
+        # Whether a GPU's entries happen to be in order is checked only if the call may wait.
         if not ((check or sparse.is_cpu) and _is_in_coalesced_order(*named.values())):
             raise ValueError(
                 f"{op}: sparse is uncoalesced, so the pattern's entries would not be in the order "
@@ -233,7 +233,7 @@ class Pattern:
     ) -> "Pattern":
         """The same pattern on `device`, or on a tensor's. A dtype, in any place, is ignored."""
         if not (dtype is None or isinstance(dtype, torch.dtype)):
-            raise TypeError("dtype")  # `checked` words it
+            raise TypeError("dtype")  # `checked` writes the full message
         if device is None or isinstance(device, torch.dtype):
             device = self.device
         target = device.device if isinstance(device, Tensor) else torch.device(device)
@@ -266,7 +266,7 @@ class Pattern:
         return self._with(tensors)
 
     def _with(self, tensors: list[Tensor]) -> "Pattern":
-        """The same entries in the same order, held in other arrays."""
+        """A pattern with the same entries in the same order, held in `tensors`."""
         pattern = self._of(tensors)
         pattern._uncoalesced = self._uncoalesced
         return pattern

@@ -12,12 +12,13 @@ from torch_gradops._library import ops
 from torch_gradops._recording import is_exporting, is_recorded
 
 _build = ops._build_pattern.default
-# The operator's findings, as in csrc/core/index/grouping.h, by the place of the order concerned.
+# Bits of the findings in csrc/core/index/grouping.h. `_REORDERED` maps the place of each side's
+# order among the six arrays to the bit that says the side was reordered.
 _MALFORMED, _REORDERED = 1, {2: 2, 5: 4}
 
 
 def plain(indices: Any) -> Tensor:
-    """A subclass would spread to the pattern's arrays, and its package be needed to load them."""
+    """A plain tensor: a subclass would spread to the arrays, and be needed to unpickle them."""
     if type(indices) is Tensor:
         return indices
     if is_array(indices):
@@ -28,7 +29,7 @@ def plain(indices: Any) -> Tensor:
 
 
 def _extent(value: Any) -> Any:
-    """`operator.index` would fix a symbolic size at its present value."""
+    """`operator.index`, except for a symbolic size, which it would fix at its present value."""
     return value if type(value) is int or isinstance(value, torch.SymInt) else operator.index(value)
 
 
@@ -65,7 +66,7 @@ def seal(tensors: list[Tensor]) -> None:
 
 
 def unseal(tensors: list[Tensor]) -> None:
-    """For arrays that are about to be handed out."""
+    """Ends the caching of plans for arrays that are about to be handed out."""
     if not torch.compiler.is_compiling():
         for offsets in _offsets_on_gpu(tensors):
             # Not through a mode, which would see a call that the user did not make.
@@ -81,7 +82,7 @@ def prepare_plans(tensors: list[Tensor]) -> None:
 
 
 def may_exceed_int32(size: int) -> bool:
-    """An exported program must hold for every size, and a compiled one for any that data gives."""
+    """True unless `size` is sure to fit: under export at any size, and compiled for any data."""
     if not torch.compiler.is_compiling():
         return size >= 1 << 31
     from torch.fx.experimental.symbolic_shapes import guard_or_true, statically_known_true

@@ -7,7 +7,7 @@ _BEFORE_DISPATCH = torch._C.DispatchKey.PreDispatch
 
 
 def is_recorded() -> bool:
-    """Whether a trace or a transform sees the calls, and so its tensors may come out of them."""
+    """Whether a trace or a transform sees the calls, and so may wrap or fake their results."""
     return (
         torch.compiler.is_compiling()
         or torch._C._are_functorch_transforms_active()

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 
 # Line i holds the entries `offsets[i]:offsets[i + 1]`, and `partners` are their other coordinates.
-# `order` gives each entry's position as the caller listed them; it is empty if that is the same.
+# `order` gives each entry's position as the caller listed them; it is empty if no entry has moved.
 ARRAYS = tuple(
     f"{side}_{name}" for side in ("row", "col") for name in ("offsets", "partners", "order")
 )

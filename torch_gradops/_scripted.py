@@ -138,7 +138,7 @@ def cross_entropy(
             z_loss,
             widens,
         )
-    # As PyTorch's operators number them.
+    # The reduction, as PyTorch's operators number it.
     number = 1 if reduction == "mean" else 0 if reduction == "none" else 2
     if number == 2 and reduction != "sum":
         raise ValueError(

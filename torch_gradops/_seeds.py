@@ -15,7 +15,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from torch_gradops._library import ops
 
 aten = torch.ops.aten
-# Wherever a backward pass is traced, the public operators have become this one.
+# Wherever a backward pass is traced, the public attention operators have become `_attention`.
 _ATTENTION = ops._attention.default
 _SEED = [argument.name for argument in _ATTENTION._schema.arguments].index("seed")
 # Inductor replaces the plain overloads by kernels whose own seeds it may draw twice.
@@ -26,7 +26,7 @@ _WITH_GENERATOR = {
 
 
 def draw_seeds(v: Tensor, dropout_p: float) -> Tensor | None:
-    """One for each batch. They stay on the device, so a CUDA graph draws anew at every replay."""
+    """A seed for each batch. They stay on the device, so a CUDA graph draws anew at each replay."""
     if not dropout_p > 0:
         return None
     seeds = torch.randint(1 << 62, v.shape[:-3], device=v.device)
@@ -38,7 +38,7 @@ def draw_seeds(v: Tensor, dropout_p: float) -> Tensor | None:
 def _as_in_the_forward_pass(seeds: Tensor) -> Tensor:
     """Makes selective checkpointing save the seeds, and hand them back when it recomputes.
 
-    It skips the draws whose results it saved, so a later draw comes out differently then.
+    The recomputation skips the draws whose results were saved, which shifts every later draw.
     """
     modes = [mode for mode in _get_current_dispatch_mode_stack() if hasattr(mode, "policy_fn")]
     policies = [vars(mode)["policy_fn"] for mode in modes]

@@ -31,7 +31,7 @@ def _origin(value: object) -> Hashable:
     )
     if not is_pure or (isinstance(example, Tensor) and example.is_floating_point()):
         return value
-    # Remembered, because a chain of nodes may use each of its links twice.
+    # Cached, or a chain in which each node uses the last one twice would take exponential time.
     if "gradops_origin" not in vars(value):
         parts = target, _origin(value.args), _origin(list(value.kwargs.items()))
         numbers = vars(value.graph).setdefault("gradops_origins", {})

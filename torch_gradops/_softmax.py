@@ -80,7 +80,7 @@ def segment_log_softmax(
 
 
 def as_pygs(weights: Tensor, src: Tensor) -> Tensor:
-    """PyG's result is laid out like `src`. It is not saved, so a program may change it in place."""
+    """`weights` as PyG returns them: laid out like `src`, and free to be changed in place."""
     if not src.is_contiguous():
         return torch.empty_like(src).copy_(weights)
     return weights.clone() if weights.requires_grad else weights

@@ -33,13 +33,13 @@ class _Batchable(Function):
 
 
 class _TakesSparse(_Batchable):
-    """Its first argument may be sparse."""
+    """A Function whose first argument may be sparse."""
 
     @classmethod
     def apply(cls, *arguments: Any, **options: Any) -> Any:
         # This step saves the pattern as it is now, and adds the gradients that PyTorch can't.
         if arguments and getattr(arguments[0], "layout", None) in SPARSE_LAYOUTS:
-            # Another backward may have a gradient outside the pattern.
+            # A subclass's own `backward` may have a gradient outside the pattern.
             if cls.backward.__module__ == __name__:
                 arguments = (ops._with_own_pattern(arguments[0]), *arguments[1:])
         return super().apply(*arguments, **options)  # type: ignore[no-untyped-call]

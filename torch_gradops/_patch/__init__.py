@@ -23,7 +23,7 @@ _grouped: Callable[..., Tensor] = ops._grouped_softmax.default
 
 
 def _may_reroute() -> bool:
-    """A trace outlives the patch, and a checkpoint may be recomputed on its other side."""
+    """False under a trace or a checkpoint, either of which may run again after the patch ends."""
     return not (is_recorded() or has_saved_tensor_hooks())
 
 
@@ -85,7 +85,7 @@ def _pyg_softmax(stock: Function, src: Any, index: Any, ptr: Any, num_nodes: Any
                 return _softmax.as_pygs(weights, src)
             is_counted = type(num_nodes) is int and num_nodes >= 0
             if len(groups) == src.shape[dim] and (num_nodes is None or is_counted):
-                # This saves the index, as PyG does, where `segment_softmax` would save its sorting.
+                # `_grouped` saves the index, as PyG does. `segment_softmax` saves its sorting.
                 bound = [num_nodes if is_counted else MOST_GROUPS]
                 weights = _grouped(src, groups, bound, None, dim % src.dim(), False, False)
                 return _softmax.as_pygs(weights, src)
@@ -104,15 +104,15 @@ def _rerouted(module: str, name: str, route: Function) -> Iterator[None]:
 
 @functools.cache
 def _import_pyg() -> bool:
-    """Now, so that a model that imports it later is routed too."""
+    """Imports PyG now, so that a model that imports it later is routed too."""
     with warnings.catch_warnings():
-        # Its use of deprecated parts of PyTorch is nothing that the caller did.
+        # PyG's use of deprecated parts of PyTorch is not the caller's doing.
         warnings.simplefilter("ignore", DeprecationWarning)
         warnings.simplefilter("ignore", FutureWarning)
         try:
             importlib.import_module("torch_geometric")
         except Exception:
-            # Absent, or at odds with this PyTorch. Either way no model is using it.
+            # PyG is absent, or at odds with this PyTorch. Either way no model is using it.
             return False
     return True
 

@@ -124,7 +124,7 @@ class Slices(_Layout):
         return self.all_reduce(x.sum(self.dim, keepdim=True), "sum")
 
     def peak(self, x: Tensor) -> Tensor:
-        """Finite even for a slice of `-inf`, and for a rank that holds none of it."""
+        """Each slice's maximum. It is finite even for a slice of `-inf`, or an empty shard."""
         lowest = torch.finfo(x.dtype).min
         if x.shape[self.dim] == 0:
             return self.all_reduce(x.sum(self.dim, keepdim=True) + lowest, "max")
@@ -226,7 +226,7 @@ def _elementwise(op: Any, x: DTensor) -> DTensor:
 
 class _Matrix(_Layout):
     def along(self, dim: int, summed: bool = False) -> list[Placement]:
-        """Of a vector as long as `dim`. A `summed` one is a sum over the other dim."""
+        """The placements of a vector as long as `dim`. `summed`: it sums over the other dim."""
         other: Placement = Partial() if summed else Replicate()
         return [
             Shard(0) if p.is_shard(dim) else other if p.is_shard() else p for p in self.placements

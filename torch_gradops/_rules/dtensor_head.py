@@ -11,7 +11,7 @@ from torch_gradops._rules.dtensor_rows import Logits, RowOperator, Scoring, resc
 from torch_gradops._rules.operators import Sharding
 
 _SCORING = len(Scoring._fields)
-# The tensors with a number for each row that a gradient of scores takes.
+# How many tensors with a number for each row the gradient of the scores takes.
 _PER_ROW = 6
 
 
@@ -39,7 +39,7 @@ def _token_scores_grad(op: Callable[..., Tensor], x: DTensor, *rest: object) -> 
 
 
 class _Head(Logits):
-    """A dim of the mesh that shards both the classes and the rows goes to the classes."""
+    """A head's logits. A mesh dim that shards both classes and rows is kept for the classes."""
 
     def __init__(self, input: DTensor, weight: DTensor, bias: DTensor | None) -> None:
         last = input.dim() - 1
@@ -109,13 +109,13 @@ def _whole_divergence(
     if 0 < beta < 1:
         divergence, *_, from_mixture = op(student, teacher, beta, heat, normalisers)
     else:
-        # The chain rule: which rank holds the class, and then which class it is.
+        # The chain rule of KL: the divergence over the ranks, plus that within each rank.
         log_shares = own_maxima - maxima + own_logs - log_sums
         first, second = (0, 1) if beta == 1 else (1, 0)
         within = divergence.where(own_logs[second] != -torch.inf, 0)
         gap = within + log_shares[first] - log_shares[second]
         share = masses[first] / totals[first]
-        # An infinity counts however small its share is, unless there is no class to have it.
+        # An infinite gap counts however small its share is, unless the rank has no unmasked class.
         divergence = (share * gap).where(share != 0, 0).where(gap != torch.inf, gap)
         divergence = from_mixture = divergence.where(own_logs[first] != -torch.inf, 0 * share)
     divergence, from_mixture = logits.all_reduce(torch.stack([divergence, from_mixture]), "sum")

@@ -17,7 +17,7 @@ def is_distributed(tensor: Tensor) -> bool:
 
 
 def replicated_beside(model: Tensor, tensor: Any) -> Any:
-    """Beside a `DTensor`, a plain target or weight stands for the same on every rank."""
+    """If `model` is a `DTensor`, takes a plain target or weight as replicated on its mesh."""
     if isinstance(model, DTensor) and type(tensor) is Tensor:
         return DTensor.from_local(tensor, model.device_mesh, [Replicate()] * model.device_mesh.ndim)
     return tensor

@@ -101,7 +101,7 @@ class Logits(Slices):
             share = self.count if own_weights is None else own_weights.sum(dtype=mass.dtype)
             spread = (spread + share * log_mass).where(~is_masked, -torch.inf)
         parts = [
-            # The target's own 1 is left out without being added first, or a small excess is lost.
+            # The target's term of 1 is never added and subtracted, which would lose a small excess.
             own_excess.where(owns & (own_maximum == maximum), mass - owns.to(mass.dtype)),
             (log_prob + weight * log_mass).where(~is_masked, -torch.inf).where(owns, 0),
             weight.where(owns, 0),

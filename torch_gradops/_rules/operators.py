@@ -71,14 +71,14 @@ class Reduction:
 
 class Operator(NamedTuple):
     name: str
-    # None if it only calls other operators, or if no batch can reach it.
+    # None if the operator only calls other operators, or if no batch can reach it.
     batching: Batching | None = None
     sharding: Sharding = Sharding.REFUSED
     cast: Cast | None = None
     # Arguments that a cast to low precision leaves alone if they are float32.
     keeps_float32: tuple[str, ...] = ()
-    # False if it needs a sparse tensor, which PyTorch can't trace, takes no tensor, or serves only
-    # eager calls.
+    # False if the operator needs a sparse tensor, which PyTorch can't trace, takes no tensor, or
+    # serves only eager calls.
     traceable: bool = True
 
     @property

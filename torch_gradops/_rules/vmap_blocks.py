@@ -10,7 +10,7 @@ from torch_gradops._rules.vmap import Dims, leading, rule
 
 
 def _against(x: Tensor, operand: Tensor, dim: int | None) -> Tensor:
-    """An operand that broadcasts against a member of `x`, made to broadcast against them all."""
+    """Makes an operand that broadcasts against one member of the batch `x` do so against all."""
     if dim is None:
         return operand
     operand = operand.movedim(dim, 0)

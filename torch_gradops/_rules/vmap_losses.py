@@ -95,7 +95,8 @@ def _rows(op: OpOverload, size: int, dims: Dims, *arguments: object) -> tuple[ob
         results = tuple(map(torch.stack, zip(*members, strict=True)))
     else:
         for at in weights:
-            given[at] = arguments[at] if dims[at] is None else given[at].sum(0)  # of no member
+            # Zeros, for an empty batch.
+            given[at] = arguments[at] if dims[at] is None else given[at].sum(0)
         results = op(*given)
     return results, (0,) * len(results)
 

@@ -14,7 +14,7 @@ from torch_gradops.conversion.reports import Report, Row
 Model = TypeVar("Model", bound=Module)
 
 # The library that a kind of module comes from, and the module and name of its adapter. The first
-# adapter that recognises a module has it.
+# adapter that recognises a module converts it.
 ADAPTERS = (
     ("torch_geometric", "pyg.attention", "AttentionLayers"),
     ("torch_geometric", "pyg.passing", "PassingLayers"),

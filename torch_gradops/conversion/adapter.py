@@ -20,10 +20,10 @@ class Adapter(Protocol):
     def recognises(self, module: Module) -> bool: ...
 
     def put_in(self, module: Module) -> str | None:
-        """Returns the reason if it declines. A second call changes nothing."""
+        """Converts `module`, or returns the reason why not. A second call changes nothing."""
 
     def take_out(self, module: Module) -> None:
         """Leaves nothing of this package on the module, whether or not it was converted."""
 
     def outcome(self, module: Module) -> Outcome:
-        """Of the module's last call. Before the first, it is what the module itself shows."""
+        """What the module's last call ran or, before any call, what it is expected to run."""

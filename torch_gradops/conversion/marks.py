@@ -1,4 +1,4 @@
-"""What a converted module carries, and how the methods of its class come to look for that."""
+"""The mark that a converted module carries, and the wrappers on its class that look for it."""
 
 import functools
 import inspect
@@ -15,10 +15,10 @@ Found = TypeVar("Found")
 
 
 class Mark:
-    """Pickles name a subclass of this, and hold nothing of it."""
+    """Marks a module as converted. A pickle holds only the mark's class, and none of its state."""
 
     outcome: Outcome | None = None
-    # That of the last compilation. Compiled code leaves none when it runs.
+    # The outcome of the last compilation. Compiled code records no outcome when it runs.
     compiled: Outcome | None = None
 
     def __init__(self) -> None:
@@ -32,14 +32,14 @@ class Mark:
 def _may_be_recomputed() -> bool:
     if torch.is_grad_enabled():
         return has_saved_tensor_hooks()
-    # A reentrant checkpoint runs in the `forward` of a Function, which turns both modes off.
+    # A reentrant checkpoint runs in a Function's `forward`, which turns off both modes of autograd.
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def recalled(mark: Mark, find: Callable[..., Found], *arguments: object) -> Found:
-    """`find(*arguments)`, but in a checkpoint's recomputation what that gave in the forward pass.
+    """`find(*arguments)`, or in a checkpoint's recomputation its result from the forward pass.
 
-    Routes save different tensors, so both must take the same one, whatever has changed in between.
+    Routes save different tensors, so both passes must take the same route, whatever has changed.
     """
     if torch.compiler.is_compiling():
         return find(*arguments)

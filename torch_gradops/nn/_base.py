@@ -27,7 +27,7 @@ class ConvertedLayer:
         if ConvertedLayer in kind.__bases__:
             self.__class__ = self.inspector._cls = self._stock
         try:
-            # The inspector files sources by class name, so ours would hide the one it must read.
+            # PyG's inspector files sources by class name, so our class would hide PyG's.
             self.inspector.get_source(kind._stock)
             kind._stock._set_jittable_templates(self, raise_on_error)
         finally:

@@ -33,12 +33,12 @@ from torch_gradops.conversion.interference import global_hook, has_hooks
 from torch_gradops.conversion.marks import recalled
 
 _gate = ops._gate.default
-# Their activations compute their result and do nothing else.
+# The activations in these modules compute their result and do nothing else.
 _LIBRARIES = ("torch.nn.modules.activation", "transformers.activations")
 _FUNCTIONS = (F.silu, F.gelu)
 
 Activation = Callable[[Tensor], Tensor]
-# It takes the module twice, as fx's `self` and as a value, and then the input.
+# A rewritten `forward` takes the module twice, as fx's `self` and as a value, and then the input.
 Rewritten = Callable[..., object]
 
 
@@ -59,7 +59,7 @@ def _number_of(activation: Activation) -> int:
 
 
 def _recognised(activation: Activation) -> int | str:
-    """The kernel's number for it, or why it must be called."""
+    """The kernel's number for `activation`, or the reason why the activation itself must run."""
     if not (is_pytorchs(F.silu) and is_pytorchs(F.gelu)):
         return "F.silu or F.gelu has been replaced"
     if not isinstance(activation, Module):
@@ -119,7 +119,7 @@ def _is_activation(module: Module, node: object) -> TypeGuard[fx.Node]:
 
 
 def _can_wait(activation: fx.Node, product: fx.Node) -> bool:
-    """Whether the steps between the two can't change the gate, which is read only afterwards."""
+    """Whether no step between the two nodes can change the gate, which the kernel reads later."""
     node = activation.next
     while node is not product:
         if node.op != "call_module" or any(
@@ -132,7 +132,7 @@ def _can_wait(activation: fx.Node, product: fx.Node) -> bool:
 
 
 def _recorded(module: Module, stock: FunctionType) -> fx.Graph:
-    """It takes the module and the input."""
+    """`stock` as an fx graph that takes the module and the input."""
     reading_of(stock, type(module)).require_a_recording()
     graph = fx.Graph()
     tracer = fx.proxy.GraphAppendingTracer(graph)

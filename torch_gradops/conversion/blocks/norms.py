@@ -35,22 +35,22 @@ class Formula(NamedTuple):
 
 
 class Call(NamedTuple):
-    """What the module's own code does with such an input."""
+    """What the module's own code does with one form of input."""
 
     formula: Formula
     dtype: torch.dtype
     keeps_order: bool  # or else its result is contiguous
-    unsaved: tuple[str, ...]  # which a program may change, so that we must save copies
+    unsaved: tuple[str, ...]  # a program may change these, so we must save copies
 
 
 class Plan(NamedTuple):
     """How the kernel stands in for one form of call."""
 
     constants: tuple[tuple[int, ...], float, float, bool]  # the operator's last arguments
-    order: tuple[int, ...] | None  # in which it takes the dims, if not their own
+    order: tuple[int, ...] | None  # the order in which the operator takes the dims, if permuted
     dtype: torch.dtype
     widens_to: torch.dtype | None
-    # If a gradient is recorded.
+    # These two apply only if a gradient is recorded.
     copies_input: bool
     copies_weight: bool
 
@@ -67,7 +67,7 @@ def _shape_of(module: Module, x: Tensor | None = None) -> tuple[int, ...]:
 
 
 def _run_twin(module: Module, stock: FunctionType, x: Tensor, *values: Tensor) -> object:
-    """With `values` in place of the module's parameters."""
+    """Runs `stock` on a twin of the module, with `values` in place of its parameters."""
     replaced = dict(zip(_parameters(module), values, strict=True))
     with probing.twin_of(module, replaced, {}) as twin:
         return stock(twin, x)
@@ -83,7 +83,7 @@ def _run_formula(
 
 
 def _has_default_eps(module: Module) -> bool:
-    """Then PyTorch takes that of the type in which it computes."""
+    """Whether PyTorch takes the machine epsilon of the type in which it computes as `eps`."""
     return type(module).forward is torch.nn.RMSNorm.forward and module.eps is None
 
 
@@ -99,7 +99,7 @@ def _formula_of(module: Module, stock: FunctionType, shape: tuple[int, ...], ran
         for centres, offset in itertools.product((False, True), (0.0, 1.0)):
             formula = Formula(centres, eps, offset)
             ours = partial(_run_formula, module, shape, formula)
-            # At the size of its root, a wrong eps shows.
+            # A wrong eps shows only on inputs about as small as its square root.
             fits = (probing.behaves_as(own, ours, x * size, *drawn) for size in (1, eps**0.5))
             if (centres or "bias" not in names) and all(fits):
                 return formula

@@ -38,13 +38,13 @@ def _added(names: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def attributes_of(module: Module) -> tuple[object, ...]:
-    """The plain attributes, as a key. Of any other it holds only the name."""
+    """The module's attributes, as a key. One that is not plain contributes only its name."""
     own = module.__dict__
     return tuple([(name, is_plain(own[name]) and (own[name],)) for name in _added(tuple(own))])
 
 
 def key_of(module: Module, forward: FunctionType) -> tuple[object, ...]:
-    """All that what `forward` computes may depend on, besides tensors and child modules."""
+    """Everything that the result of `forward` may depend on, besides tensors and child modules."""
     key = [reading_of(forward, type(module)), attributes_of(module)]
     for table in (module._parameters, module._buffers):
         for name in table:
@@ -113,13 +113,13 @@ def run_smooth(function: Callable[..., Found], *inputs: Tensor) -> tuple[Found, 
 
 
 def random(shape: Sequence[int], seed: int) -> Tensor:
-    """In float64 on the CPU, and with no effect on the program's own random numbers."""
+    """Random float64 on the CPU, drawn with no effect on the program's own random numbers."""
     generator = torch.Generator().manual_seed(seed)
     return torch.randn(tuple(shape), generator=generator, dtype=torch.float64, device="cpu") + 0.5
 
 
 def _sampled(function: Callable[..., object], inputs: Sequence[Tensor]) -> list[Tensor]:
-    """Its results, and then the gradients of its inputs, which code can alter on their own."""
+    """The function's results, and then its gradients, which code can alter separately."""
     leaves = [each.detach().requires_grad_() for each in inputs]
     # Hooks of our own keep a checkpoint's from counting what is saved here.
     own_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
@@ -133,7 +133,7 @@ def _sampled(function: Callable[..., object], inputs: Sequence[Tensor]) -> list[
 def behaves_as(
     function: Callable[..., object], formula: Callable[..., object], *inputs: Tensor
 ) -> bool:
-    """As far as code that computes in float32 can."""
+    """Whether `function` has the results and gradients of `formula`, to float32's precision."""
     found = _sampled(lambda *given: run_smooth(function, *given)[0], inputs)
     exact = _sampled(formula, inputs)
     return [each.shape for each in found] == [each.shape for each in exact] and all(
@@ -142,14 +142,14 @@ def behaves_as(
 
 
 def small_like(x: Tensor, kept_dims: int, seed: int, size: float = 1) -> Tensor:
-    """Random, and like `x` but that the dims before the last few have no more than two entries."""
+    """A random tensor like `x`, of size at most 2 in each dim before the last `kept_dims`."""
     shape = [min(n, 2) for n in x.shape[:-kept_dims]] + list(x.shape[-kept_dims:])
     small = torch.empty_permuted(shape, memory_order(x), dtype=x.dtype, device=x.device)
     return small.copy_(random(shape, seed) * size).requires_grad_(x.requires_grad)
 
 
 def is_near(found: Tensor, exact: Tensor, *inputs: Tensor) -> bool:
-    """As far as the least precise of their dtypes allows."""
+    """Whether `found` equals `exact`, to the precision of the coarsest dtype involved."""
     eps = max(1e-6, *[torch.finfo(each.dtype).eps for each in (found, *inputs)])
     return bool((found - exact).abs().max() <= 4 * eps * exact.abs().max())
 

@@ -40,7 +40,7 @@ Steps = Sequence[dis.Instruction]
 
 
 class Unrecognised(Exception):
-    """Its text is the reason for the report."""
+    """The code can't be recognised. The message is the reason that `report` gives."""
 
 
 def is_plain(value: object) -> bool:
@@ -48,7 +48,7 @@ def is_plain(value: object) -> bool:
 
 
 def is_pytorchs(function: object) -> bool:
-    """A program's wrapper may copy a function's names, but not its globals."""
+    """Goes by the globals, because a program's wrapper may copy a function's names."""
     if type(function) is FunctionType:
         return str(function.__globals__.get("__name__")).startswith("torch.")
     return type(function) is BuiltinFunctionType or function is torch.finfo
@@ -59,7 +59,7 @@ def _is_attribute(step: dis.Instruction) -> bool:
 
 
 def _ends_in_own_attribute(steps: Steps, own: str | None) -> bool:
-    """`own` is a method's name for its module."""
+    """Whether the steps end in `self.name`, where `own` is the method's name for `self`."""
     if len(steps) < 2 or not _is_attribute(steps[-1]) or "LOAD_FAST" not in steps[-2].opname:
         return False
     # One instruction may load two variables.
@@ -68,7 +68,10 @@ def _ends_in_own_attribute(steps: Steps, own: str | None) -> bool:
 
 
 def _reads_leading_sizes(steps: Steps, own: str | None) -> bool:
-    """A probe has only the last size right. `shape[:-1]` is how code reshapes the last dim."""
+    """Whether the code reads a size other than the last, which alone is real in a probe.
+
+    `shape[:-1]` is allowed, because that is how code reshapes the last dim.
+    """
     for at, step in enumerate(steps):
         if _is_attribute(step) and step.argval in _SIZES and steps[at - 1].argval != "weight":
             after = [each.argval for each in steps[at + 1 : at + 3]]
@@ -79,7 +82,7 @@ def _reads_leading_sizes(steps: Steps, own: str | None) -> bool:
 
 
 def _escapes_a_recording(steps: Steps, own: str | None) -> bool:
-    """What stands for a tensor in a recording never learns of an `is`, and takes `+=` for `+`."""
+    """Whether the code uses `is` or `+=`: an fx proxy misses the first and takes `+=` for `+`."""
     for at, step in enumerate(steps):
         if step.opname == "IS_OP" or step.opname.endswith("_NONE"):
             tested = steps[: at - 1] if steps[at - 1].argrepr == "None" else steps[:at]
@@ -105,9 +108,9 @@ def _has_effects(function: FunctionType, steps: Steps) -> bool:
 
 
 class Reading:
-    """Of a function, and of the functions and the methods of `kind` that it may call.
+    """What the bytecode of a function shows, with the functions and methods of `kind` it may call.
 
-    `reading_of` makes a new one when a name that they read changes, so it can serve as a key.
+    `reading_of` makes a new Reading when a name that the code reads changes, so it can be a key.
     """
 
     def __init__(self, function: FunctionType, kind: type) -> None:
@@ -162,7 +165,7 @@ class Reading:
                     raise Unrecognised(f"{code.co_name} reads {step.argval}")
 
     def _behind_attribute(self, name: str) -> list[object]:
-        """Its owner may be the module or a tensor."""
+        """What is left to examine of an attribute, which may belong to the module or a tensor."""
         method = self._look_up(vars(Tensor), name)
         if callable(method) and not is_pytorchs(method):
             raise Unrecognised(f"Tensor.{name} has been replaced")

@@ -1,6 +1,6 @@
 """The adapter for a module whose `forward` calls a function that turns queries and keys.
 
-The module runs its own code, in which that one global name stands for ours.
+The module runs its own code, in which the global name of that function is bound to ours.
 """
 
 import contextlib
@@ -37,17 +37,17 @@ _rotary = ops._rotary.default
 _SETTINGS = frozenset((bool, int, type(None)))
 _NO_ROTATION = "its function of cos and sin is no rotation that the kernel takes"
 
-# Of `q`, `k`, `cos` and `sin`.
+# A function that rotates `q` and `k`, given `q`, `k`, `cos` and `sin`.
 Turn = Callable[..., object]
 
 
 class Rotation(NamedTuple):
     heads_dim: int
     interleaved: bool
-    # Of the two results. One that does not keep its input's order in memory is contiguous.
+    # For each of the two results. A result that does not keep its input's order is contiguous.
     dtypes: tuple[torch.dtype, ...]
     keep_order: tuple[bool, ...]
-    # Of the four inputs, those that a program may change, so that we must save copies.
+    # For each of the four inputs, whether a program may change it, so that we must save a copy.
     unsaved: tuple[bool, ...]
 
 
@@ -138,7 +138,7 @@ def _rotation_of(code: Reading, turn: Turn, given: tuple[Tensor, ...]) -> Rotati
             probing.random([2, xs[0].shape[3 - heads_dim], cos.shape[-1]], seed) for seed in (2, 3)
         ]
         ours = partial(_turned, heads_dim, interleaved)
-        # With its heads along the other dim, it raises.
+        # `turn` raises if it expects the heads along the other dim.
         with contextlib.suppress(RuntimeError):
             if probing.behaves_as(turn, ours, *xs, *angles):
                 pairs = zip(results, ours(*[x.double() for x in small]), strict=True)

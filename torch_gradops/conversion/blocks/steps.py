@@ -32,7 +32,7 @@ def stock_forward(kind: type[Module]) -> FunctionType | None:
 
 
 def wrap_forward(kind: type[Module], wrap: Callable[[FunctionType], Callable[..., object]]) -> None:
-    """Once, on the class from which `kind` has its `forward`."""
+    """Wraps `forward` once, on the class that defines it for `kind`."""
     with _lock:
         owner = next(each for each in kind.__mro__ if "forward" in vars(each))
         forward = vars(owner)["forward"]
@@ -43,7 +43,7 @@ def wrap_forward(kind: type[Module], wrap: Callable[[FunctionType], Callable[...
 
 
 class Step(Mark):
-    """A pickle names the module's class too, so that loading wraps its `forward`."""
+    """A converted block's mark. Its pickle names the module's class, so loading wraps `forward`."""
 
     def __init__(self, kind: type[Module]) -> None:
         super().__init__()
@@ -60,7 +60,7 @@ class Step(Mark):
         arguments: tuple[object, ...],
         options: dict[str, object],
     ) -> object:
-        """Stands in for `stock`, and leaves the outcome."""
+        """Stands in for `stock`, and records the outcome for `report`."""
         raise NotImplementedError
 
 
@@ -96,7 +96,7 @@ def _wrapper(stock: FunctionType) -> Callable[..., object]:
 
 
 def form_of(x: object) -> object:
-    """All of an ordinary tensor but its values, as a key. Of anything else, whether it is None."""
+    """An ordinary tensor's metadata, as a key. For anything else, whether it is None."""
     if is_ordinary(x):
         return x.dtype, x.device, x.requires_grad, x.shape, x.stride()
     return x is None

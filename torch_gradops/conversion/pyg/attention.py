@@ -18,7 +18,7 @@ def _kind_of(layer: Module) -> type[MessagePassing]:
 
 
 def _seems_to_reach_the_wrapper(layer: Module) -> bool:
-    """Only a call can tell for sure, so this is asked only before the first."""
+    """A guess for before the layer's first call, since only a call can tell for sure."""
     function = getattr(layer.forward, "__func__", layer.forward)
     function = inspect.unwrap(function, stop=partial(is_wrapper, _kind_of(layer)))
     code = getattr(function, "__code__", None)
@@ -26,7 +26,7 @@ def _seems_to_reach_the_wrapper(layer: Module) -> bool:
 
 
 def _has_steps_of_its_own(layer: Module) -> bool:
-    """Then no call can be fused, and it is converted as any other layer is."""
+    """If so, no call can be fused, and the layer is converted as any `MessagePassing` is."""
     below = type(layer).__mro__[: type(layer).__mro__.index(_kind_of(layer))]
     names = ("message", "edge_update", "aggregate", "update")
     is_sum = type(layer.aggr_module) is SumAggregation
@@ -53,7 +53,7 @@ class AttentionLayers:
         if type(module).__module__ == "torch_gradops.nn":
             module.__class__ = _kind_of(module)
         elif any(kind.__module__ == "torch_gradops.nn" for kind in type(module).__mro__):
-            # Or a copy of it would convert itself, as our classes do.
+            # Otherwise a copy of this subclass of ours would convert itself again.
             vars(module)["_gradops"] = None
 
     def outcome(self, module: Module) -> Outcome:

@@ -1,4 +1,4 @@
-"""What has been derived from an index tensor, for as long as that lives and keeps its contents.
+"""Caches what is derived from an index tensor, while the tensor lives and keeps its contents.
 
 A version counter would miss a write through `.data`, by a collective or by a replayed CUDA graph,
 so each use compares the tensor with a copy.
@@ -102,7 +102,7 @@ class Memo:
         if entry is not None and name in entry.results:
             return cast(Derived, entry.results[name])
         result = build()
-        # That may have asked for something else, and so made the entry.
+        # `build` may have called `get` for another name, and so made the entry.
         if self._entry is None:
             self._entry = _entries[self._key] = _Entry(self._key, self._owner, self._indices)
         self._entry.results[name] = result

@@ -12,7 +12,7 @@ REDUCTIONS = (*SUMS, "mul", "min", "max", "amin", "amax")
 
 
 def _loop_owners(graph: Graph) -> Tensor:
-    """Each edge's self-loop. PyG goes by the second row of an `edge_index`, whatever the flow."""
+    """The node whose self-loop each edge fills. PyG takes `edge_index[1]`, whatever the flow."""
     return graph.index[0 if is_adjacency(graph.given) else 1]
 
 

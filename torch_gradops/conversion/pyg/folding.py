@@ -34,7 +34,7 @@ def folding_pays(layer: TransformerConv, targets: int, features: Tensor) -> bool
     few = FEW_ELEMENTS_ON_CPU if features.is_cpu else FEW_ELEMENTS_ON_GPU
     excesses = (
         FOLDING_COST * targets * width - edges * channels,
-        # Its matrix, and the two products with it, run over every pair of heads.
+        # Folding's matrix, and the two products with it, run over every pair of heads.
         (2 * targets + ELEMENT_COST) * heads * width - edges * (width + ELEMENT_COST),
     )
     if is_exporting():

@@ -65,7 +65,7 @@ def _feature_obstacle(
 
 
 def _has_usual_shapes(layer: GATConv | GATv2Conv) -> bool:
-    """PyG would broadcast others."""
+    """Whether the parameters have their usual shapes. PyG would broadcast other shapes."""
     heads, channels, parameters = layer.heads, layer.out_channels, layer._parameters
     usual = dict.fromkeys(_ATTS if isinstance(layer, GATConv) else ("att",), (1, heads, channels))
     for name, shape in (
@@ -250,7 +250,7 @@ def _composed_result(
         out = attend(dropout_p=dropout)
     else:
         out, weights = attend(return_weights=True)
-        # The kernels keep their mask to themselves, and the returned weights must show it.
+        # The kernels don't return their dropout mask, and the returned weights must show it.
         weights, entries = F.dropout(weights, dropout), graph.shown_entries()
         shown = weights if entries is None else weights.index_select(0, entries)
         shown = shown.to(torch.promote_types(shown.dtype, att_dtype))

@@ -92,7 +92,7 @@ class Graph:
                 return Pattern.from_coo(index[0], index[1], (targets, sources), check=check)
             return Pattern.from_edge_index(index, (sources, targets), check=check)
         except ValueError as error:
-            # The type that PyG raises.
+            # PyG raises an IndexError here too.
             raise IndexError(
                 f"edge_index does not fit {sources} source and {targets} target nodes: {error}"
             ) from None

@@ -84,7 +84,7 @@ def _has_known_form(edges: Tensor, flip: bool) -> bool:
 
 
 def refusal_of_edges(edges: Tensor, flip: bool) -> str | None:
-    """Why `Graph` does not take them, if it doesn't."""
+    """The reason why `Graph` does not take `edges`, or None if it does."""
     if not _has_known_form(edges, flip):
         return "edge_index has a form that the kernels don't take"
     if _is_batched(edges):

@@ -36,7 +36,7 @@ def is_plain(lin: Module) -> bool:
 
 
 def weight_to_fold(lin: Module, x: Tensor) -> Tensor:
-    """A fold saves the weight. PyG's map does so only for the gradient of `x`."""
+    """The weight for a fold to save. A copy if PyG would not save it, so that it may change."""
     weight = lin._parameters["weight"]
     assert weight is not None
     return weight if x.requires_grad or not torch.is_grad_enabled() else weight.clone()

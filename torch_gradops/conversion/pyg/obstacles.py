@@ -18,7 +18,7 @@ from torch_gradops.conversion.pyg.linear import is_plain
 DRIVERS = ("propagate", "edge_updater")
 _STEPS = ("message", "edge_update", "aggregate", "update", *DRIVERS, "_collect", "_lift")
 _HELPERS = ("softmax", "add_self_loops", "remove_self_loops")
-# What `_functions_of` lists.
+# The names of the functions that `_functions_of` lists.
 _NAMES = (
     *_STEPS,
     *_HELPERS,
@@ -71,7 +71,7 @@ def _is_original(kind: type[MessagePassing], name: str, function: object) -> boo
     if name in ("message", "edge_update") and name in vars(kind):
         is_at_home = home == kind.__module__
     elif name in DRIVERS:
-        # PyG generates a module with a version of each for every class.
+        # PyG generates a module for every class, with its own version of each driver.
         is_at_home = home.endswith(f"_{name}") or home == MessagePassing.__module__
     elif name in _STEPS:
         is_at_home = home == MessagePassing.__module__
@@ -154,7 +154,7 @@ def _doubt() -> str | None:
 
 
 def reason_for_stock() -> str | None:
-    """What around a call keeps every layer on PyG's own code."""
+    """Why the hooks, modes or traces around a call keep every layer on PyG's code, if they do."""
     return _doubt() or _recorder()
 
 

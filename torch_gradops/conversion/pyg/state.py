@@ -1,4 +1,4 @@
-"""What a converted layer carries, and how the three classes come to look for it."""
+"""The mark of a converted attention layer, and the wrappers of `forward` that look for it."""
 
 from collections.abc import Callable
 from types import FunctionType
@@ -46,7 +46,7 @@ def _stand_in(kind: type[MessagePassing], stock: FunctionType) -> Callable[..., 
     ) -> Result:
         around = recalled(layer._gradops, surroundings_of, layer, kind)
         is_pattern = isinstance(edge_index, Pattern)
-        # PyG's code takes no Pattern, so what only might alter it is no obstacle to one.
+        # PyG's code takes no Pattern, so a mere `doubt` does not stop a call with a Pattern.
         result: Result | str | None = around.obstacle or (None if is_pattern else around.doubt)
         if result is None:
             result = fused(layer, around, x, edge_index, *rest, **options)

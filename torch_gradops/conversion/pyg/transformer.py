@@ -35,7 +35,7 @@ def _takes_features(
         return child(layer, "lin_edge") is None
     if layer.lin_edge is not None:
         return has_row_for_each_edge(layer, features, edges, 2) and features.is_floating_point()
-    # Without `edge_dim` they are added to the values as they are.
+    # Without `edge_dim`, the edge features are added to the values as they are.
     return (
         has_row_for_each_edge(layer, features, edges, 3)
         and features.shape[1] in (1, layer.heads)
@@ -78,7 +78,7 @@ def forward(
         and folding_pays(layer, graph.targets, features)
     )
 
-    # PyG returns them for False too.
+    # PyG returns the weights for `return_attention_weights=False` too.
     return_weights = isinstance(return_attention_weights, bool)
     stacks_skip = lin_skip is not None and layer.concat and child(layer, "lin_beta") is None
     stacked = [*lins, child(layer, "lin_skip")] if stacks_skip else lins

@@ -73,7 +73,7 @@ class DeferredLogits(Tensor):
             self = Tensor._make_wrapper_subclass(
                 cls, *window, dtype=recipe.dtype, device=recipe.hidden.device
             )
-        # Or code that bypasses the dispatcher would read through a null pointer.
+        # Without this message, code that bypasses the dispatcher would read a null pointer.
         with torch._C.DisableTorchFunctionSubclass():
             storage = self.untyped_storage()
         torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, _NO_MEMORY)
@@ -101,7 +101,7 @@ class DeferredLogits(Tensor):
             if not is_from_fsdp(args[-1]):
                 _watch(args)
         elif name == "grad_fn":
-            # A hook may follow, on the node itself.
+            # Whoever reads `grad_fn` may go on to put a hook on that node.
             if not _is_asked_by_ddp():
                 _watch(args)
         elif name == "data=":
@@ -135,7 +135,7 @@ class DeferredLogits(Tensor):
 
 
 def _name_of(func: Callable[..., object]) -> str:
-    """That of a property for its `__get__`, and the same with `=` for its `__set__`."""
+    """The function's name. A property's getter gives the property's, and its setter adds `=`."""
     name = getattr(func, "__name__", "")
     if name not in ("__get__", "__set__"):
         return name
@@ -159,7 +159,7 @@ def _is_asked_by_ddp() -> bool:
 
 
 def _as_called(func: Callable[..., object]) -> Callable[..., object]:
-    """A function of `F` names itself by a global, which may be a wrapper that has already run."""
+    """The function of `F` that is running. `func` may be a wrapper of it that has already run."""
     frame = _caller()
     if frame is None or frame.f_globals is not vars(F):
         return func
@@ -243,7 +243,7 @@ def _cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor | None:
-    """`None` if PyTorch's own function must run."""
+    """The fused loss, or `None` if PyTorch's own function must run."""
     if not (isinstance(input, DeferredLogits) and isinstance(input._contents.source, Recipe)):
         return None
     recipe, history = input._contents.source, input._contents.history

@@ -32,7 +32,7 @@ MARK = "_gradops_head"
 
 
 class ConvertedHead(Mark):
-    # Of the last call that was not compiled.
+    # What became of the logits in the last call that was not compiled.
     history: History | None = None
 
     def __init__(self, kind: type[Module]) -> None:
@@ -61,7 +61,7 @@ _calls = _Calls()
 
 @functools.cache
 def _place_of_labels(forward: Callable[..., object]) -> int | None:
-    """Among the positional arguments of a call."""
+    """The position of `labels` among the positional arguments of a call."""
     names = list(inspect.signature(forward).parameters)[1:]
     return names.index("labels") if "labels" in names else None
 
@@ -93,7 +93,7 @@ def _before_model(model: Module, args: tuple[object, ...], kwargs: Mapping[str, 
     history = History(obstacle or "its output layer was not called, or was compiled")
     mark.outcome, mark.history = None, history
     if layer is not None and not obstacle:
-        # Only now, because resizing the vocabulary replaces the layer.
+        # Hooked at call time, because resizing the vocabulary replaces the layer.
         if _before_layer not in layer._forward_pre_hooks.values():
             layer.register_forward_pre_hook(_before_layer)
         _calls.running[model] = _Call(layer, history)
@@ -107,7 +107,7 @@ def _after_model(model: Module, args: tuple[object, ...], result: object) -> Non
 def _run(
     model: Module, stock: FunctionType, args: tuple[object, ...], kwargs: dict[str, object]
 ) -> object:
-    # A subclass that has its own `forward` need not pass its labels on to this one.
+    # A subclass that has its own `forward` need not pass its labels on to `stock`.
     if model in _calls.running or stock_forward(type(model)) is not stock:
         return stock(model, *args, **kwargs)
     _before_model(model, args, kwargs)

@@ -13,7 +13,7 @@ def is_from_fsdp(hook: object) -> bool:
 
 
 class History:
-    """It outlives the call, and so keeps no tensor alive."""
+    """A History outlives its call, and so must keep no tensor alive."""
 
     def __init__(self, obstacle: str) -> None:
         self.obstacle = obstacle  # empty once the logits are deferred

@@ -71,7 +71,7 @@ def _dtype_for_linear(tensor: Tensor) -> torch.dtype:
 
 
 def _own_copy(tensor: Tensor) -> Tensor:
-    """The logits may be read after an optimizer has changed the original, or FSDP2 has freed it."""
+    """A copy: the logits may be read after an optimizer or FSDP2 changes or frees `tensor`."""
     return tensor.to(_dtype_for_linear(tensor), copy=True, memory_format=torch.contiguous_format)
 
 

@@ -29,7 +29,7 @@ class Window(NamedTuple):
         return Window(tuple(shape), tuple(math.prod(shape[d + 1 :]) for d in range(len(shape))), 0)
 
     def has_whole_rows(self, classes: int) -> bool:
-        """In their order, too, so that an elementwise result of the view is contiguous."""
+        """Whether the view has whole rows in order, so an elementwise result is contiguous."""
         if self.shape[-1:] != (classes,) or self.strides[-1] != 1 or 0 in self.shape:
             return False
         strides = [s for n, s in zip(self.shape[:-1], self.strides[:-1], strict=True) if n > 1]
@@ -78,7 +78,7 @@ class Recipe(NamedTuple):
     formula: Formula = Formula()
 
     def logits(self) -> Tensor:
-        """By the very operators that the model called, so they have the stock bits."""
+        """Computed by the very operators that the model called, so they have the stock bits."""
         with torch.autocast(self.hidden.device.type, enabled=False):
             result = F.linear(self.hidden, self.weight, self.bias)
             for window, operator, operands, options in self.steps:
@@ -92,7 +92,7 @@ class Recipe(NamedTuple):
         return hidden
 
     def followed_by(self, step: Step) -> "Recipe | None":
-        """`None` if `linear_cross_entropy` could not stand for the longer recipe."""
+        """This recipe and then `step`, or `None` if `linear_cross_entropy` can't express that."""
         if not step.window.has_whole_rows(len(self.weight)):
             return None
         operator, formula, dtype = step.operator, self.formula, self.dtype

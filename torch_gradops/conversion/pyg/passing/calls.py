@@ -38,7 +38,7 @@ class Call:
 
     def __init__(self, layer: MessagePassing, arguments: Iterable[object], is_pygs: bool) -> None:
         self.layer, self.arguments = layer, arguments
-        # PyG's own `forward` changes no graph in place, so it is compared with its copy once.
+        # PyG's own `forward` changes no graph in place, so one check of the cache serves a call.
         self.is_pygs = is_pygs
         self.reason_for_stock = recalled(layer._gradops_passing, reason_for_stock)
         self.saved_tensor_hooks = _saved_tensor_hooks(True)
@@ -63,7 +63,7 @@ class Call:
         self._patterns.clear()
 
     def _owner_of(self, edges: Tensor) -> Tensor:
-        """A graph that the layer derives in each call is kept with one that it was given."""
+        """Whose lifetime the cached pattern follows: a given graph, if `edges` is derived anew."""
         for each in self.arguments:
             if each is edges:
                 return edges
@@ -79,7 +79,7 @@ _running = _Running()
 
 
 def current_call() -> Call | None:
-    """None in a checkpoint that began inside the call, whose recomputation will run outside it."""
+    """The running call, or None in a checkpoint that began inside it and will recompute outside."""
     if torch.compiler.is_compiling():
         return None
     call = _running.call

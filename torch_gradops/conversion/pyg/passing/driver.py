@@ -29,14 +29,14 @@ from torch_gradops.conversion.pyg.passing.steps import (
     takes_ptr,
 )
 
-# What PyG's drivers call, and ours does not, or calls only by way of the class.
+# The methods that PyG's drivers call, and that our driver skips or looks up only on the class.
 _METHODS = frozenset(
     """
     _check_input _collect _index_select _index_select_safe _lift _set_size aggregate collect
     edge_collect edge_update message
     """.split()
 )
-# The values of a sparse adjacency stand in for these.
+# The values of a sparse adjacency stand in for these arguments of `message`.
 _EDGE_VALUES = ("edge_weight", "edge_attr", "edge_type")
 _OWN_PRODUCT = "its message_and_aggregate is no sum or mean that the kernels take"
 
@@ -86,7 +86,7 @@ def _inspect(layer: MessagePassing) -> _Inspection:
 
 
 def expected_outcome(layer: MessagePassing) -> Outcome:
-    """Before the layer's first call."""
+    """The outcome that `report` gives before the layer's first call."""
     found = _inspect(layer)
     if reason := reason_for_stock() or found.obstacle:
         return Outcome("stock", reason)
@@ -104,7 +104,7 @@ def _multiplies_by_adjacency(layer: MessagePassing, edges: Tensor) -> bool:
         return bool(layer.fuse and is_adjacency(edges))
     if not (layer.SUPPORTS_FUSED_EDGE_INDEX and edges.is_sorted_by_col):
         return False
-    # PyG's own pairs compute the same sums.
+    # Where both methods are PyG's own, they compute the same sums.
     are_twins = are_pygs(type(layer).message, type(layer).message_and_aggregate)
     is_forwards = layer.flow == "source_to_target"
     return not (are_twins and is_forwards and layer.aggr in ("add", "sum", "mean"))
@@ -138,7 +138,7 @@ def _steps(
     found: _Inspection,
     call: Call | None,
 ) -> Steps | str:
-    """Or why PyG's driver must run."""
+    """The steps of this call, or the reason why PyG's driver must run."""
     signature: Signature = layer._gradops_signatures[int(driver.updates_edges)]
     if driver.collected is not None and driver.collected != signature.names:
         return "PyG generated its driver for other arguments"
@@ -159,7 +159,7 @@ def _steps(
     nodes = nodes_of(layer, signature.lifted, edges, size, given, is_generated)
     if isinstance(nodes, str):
         return nodes
-    # A step that is not told how many there are may well have more.
+    # A step that is not told the number of targets may well produce more of them.
     if not (nodes.are_targets_counted or "dim_size" in signature.names):
         return "nothing says how many targets there are"
     passed = _passed(signature, driver, edges, given)

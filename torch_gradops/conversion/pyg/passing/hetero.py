@@ -15,13 +15,13 @@ from torch_gradops.conversion.pyg.inputs import dropout_of, is_floating
 from torch_gradops.conversion.pyg.obstacles import is_defined_in
 from torch_gradops.conversion.pyg.passing.signatures import are_pygs
 
-# Each takes the arguments of `message`, of which those like `x_j` are not gathered yet. It returns
-# the sums of the messages, or None if the arguments are not the usual ones.
+# An Attention takes the arguments of `message`, of which those like `x_j` are not gathered yet. It
+# returns the sums of the messages, or None if the arguments are not the usual ones.
 Attention = Callable[[MessagePassing, Pattern, dict[str, object]], Tensor | None]
 
 _HAN, _HGT = (sys.modules[kind.__module__] for kind in (HANConv, HGTConv))
 _STOCK_STEPS = F.leaky_relu, F.dropout
-# All that the two methods refer to, from PyG 2.6 to 2.8.
+# Every name that the two layers' `message` methods refer to, from PyG 2.6 to 2.8.
 _KNOWN_NAMES = frozenset(
     """
     F dropout heads leaky_relu math negative_slope out_channels size softmax sqrt sum training view

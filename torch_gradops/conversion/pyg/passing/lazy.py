@@ -17,7 +17,7 @@ _spread: Callable[..., Tensor] = ops._spread.default
 
 
 def as_matrices(x: Tensor, dim: int) -> Tensor:
-    """With all the dims after `dim` as one."""
+    """`x` with all the dims after `dim` merged into one."""
     if x.dim() == dim + 2:
         return x
     return x.unsqueeze(-1) if x.dim() == dim + 1 else x.flatten(dim + 1)
@@ -185,7 +185,7 @@ def _on_computed(function: Callable[..., object], is_reflected: bool = False) ->
     return method
 
 
-# All else that screened code can ask of one.
+# The other operators that screened code may apply to a LazyMessage. They compute the real tensor.
 for _name in ("sub", "truediv", "floordiv", "mod", "pow", "matmul"):
     setattr(LazyMessage, f"__{_name}__", _on_computed(getattr(operator, _name)))
     setattr(LazyMessage, f"__r{_name}__", _on_computed(getattr(operator, _name), True))

@@ -19,7 +19,7 @@ class Nodes(NamedTuple):
     features: dict[str, Tensor | None]  # by names like `x_j`
     sources: int
     targets: int
-    # Otherwise there are as many as sources, for want of a better number.
+    # If False, `targets` is the number of sources, for want of a better number.
     are_targets_counted: bool
 
 
@@ -44,7 +44,7 @@ def nodes_of(
     given: dict[str, object],
     is_generated: bool,
 ) -> Nodes | str:
-    """Or why PyG's code must run, if only to say what is wrong.
+    """The call's nodes, or the reason why PyG's code must run, if only to say what is wrong.
 
     Under a reversed flow, PyG's generated driver takes another half of a pair than its general one.
     """

@@ -58,7 +58,7 @@ def _words_of(instruction: dis.Instruction, code: CodeType) -> list[str]:
 def _text_of(code: CodeType) -> str:
     words = []
     for instruction in dis.get_instructions(code):
-        # Words on either side of this need not run in turn.
+        # A jump can land here, so the words on either side of "|" need not run in turn.
         words += ["|"] * instruction.is_jump_target
         if instruction.opname not in _UNSEEN_OPCODES:
             words += _words_of(instruction, code)
@@ -71,7 +71,7 @@ def _without_own_calls(text: str, code: CodeType) -> str:
     for found in _OWN_CALL.finditer(text):
         name = found[1]
         is_given = name in code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]
-        # The call might change its argument in place, so nothing may hold that yet.
+        # The call might change its argument in place, so nothing may refer to the argument yet.
         is_held = re.search(rf"<{name} (?!None is|\.(size|dim|shape) )", text[: found.start()])
         if not is_given or name.endswith(("_i", "_j")) or f">{name}" in rest or is_held:
             return "!"
@@ -97,7 +97,7 @@ def _paths_in(code: CodeType) -> tuple[Path, ...] | None:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _own_attributes_read_by(function: object) -> tuple[bool, tuple[str, ...]]:
-    """Whether the function is harmless so long as those attributes of its layer are."""
+    """Whether the function is harmless, and which attributes of its layer must be harmless too."""
     paths = _paths_in(function.__code__) if type(function) is FunctionType else None
     if paths is None:
         return False, ()
@@ -129,6 +129,6 @@ def takes_lazy_messages(layer: MessagePassing) -> bool:
                 is_harmless = is_harmless and is_inert(held[name])
                 break
         else:
-            # The layer lacks it, or it is one that only another branch would call.
+            # Harmless only if the layer lacks the name, which then serves a branch that is not run.
             is_harmless = is_harmless and not (name in layer._modules or hasattr(type(layer), name))
     return bool(is_harmless)

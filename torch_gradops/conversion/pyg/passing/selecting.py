@@ -59,7 +59,7 @@ def _embedded(
 def selecting_in_order(
     function: object, edges: object
 ) -> contextlib.AbstractContextManager[object]:
-    """For a call of `function` on that graph. None stands for any function."""
+    """The mode, if needed, in which to call `function` on `edges`. None means any function."""
     if torch.compiler.is_compiling() or not isinstance(edges, Tensor):
         return _NOTHING
     selects = function is None or (

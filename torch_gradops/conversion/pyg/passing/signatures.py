@@ -9,11 +9,11 @@ from torch_geometric.nn import MessagePassing
 
 
 class Signature(NamedTuple):
-    """Of `propagate` or of `edge_updater`."""
+    """The parameters of the steps that `propagate` or `edge_updater` calls."""
 
     # The parameters of `message`, `aggregate` and `update`, or of `edge_update` alone.
     steps: tuple[tuple[str, ...], ...]
-    names: tuple[str, ...]  # all of those, sorted
+    names: tuple[str, ...]  # all the steps' parameters, sorted
     lifted: tuple[str, ...]  # those like `x_j`, which are gathered from nodes
     passed: tuple[str, ...]  # those that the caller gives as they are
     defaults: dict[str, object]
@@ -39,7 +39,7 @@ def signatures_of(layer: MessagePassing) -> tuple[Signature, Signature]:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def are_pygs(*functions: object) -> bool:
-    """`functools.wraps` copies a function's `__module__`, but not its globals."""
+    """Goes by the globals, because `functools.wraps` copies a function's `__module__`."""
     for function in functions:
         if type(function) is not FunctionType:
             return False

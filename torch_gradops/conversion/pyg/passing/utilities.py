@@ -34,12 +34,12 @@ def acting_call() -> Call | None:
 
 
 def adds_in_any_order(tensor: Tensor) -> bool:
-    """PyTorch's sums by an index repeat to the bit on the CPU, so a sort would gain nothing."""
+    """Whether PyTorch's sums by an index vary from run to run. On the CPU they repeat exactly."""
     return tensor.is_cuda
 
 
 def version_of(index: Tensor) -> int:
-    """It tells whether a layer's own step has changed the graph in place."""
+    """A version that tells whether a layer's own step has changed the graph in place."""
     return 0 if torch.compiler.is_compiling() or index.is_inference() else index._version
 
 
@@ -113,7 +113,7 @@ def _softmax(
 
 
 def _spmm(stock: Stock, src: Tensor, other: Tensor, reduce: str) -> Tensor:
-    """A maximum stays with PyG, whose gradient goes to the first of its ties here."""
+    """A maximum is left to PyG, whose `spmm` gives the whole gradient to the first of any ties."""
     call = acting_call()
     if call is None or reduce not in ("sum", "add", "mean") or not is_adjacency(src):
         return stock(src, other, reduce)
@@ -185,7 +185,7 @@ def _with_last_loops(edge_index: Tensor, edge_attr: Tensor) -> Tensor:
         return edge_attr
     nodes, order = edge_index[0][loops].sort(stable=True)
     loops, result = loops[order], edge_attr.clone()
-    # Each of them still gets the gradient, as in PyG.
+    # Writing through `detach` leaves each repeated loop its gradient, as in PyG.
     result.detach()[loops] = edge_attr.detach()[
         loops[torch.searchsorted(nodes, nodes, right=True) - 1]
     ]

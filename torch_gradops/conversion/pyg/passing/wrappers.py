@@ -20,12 +20,12 @@ from torch_gradops.conversion.pyg.versions import TOO_OLD
 MARK = "_gradops_passing"
 
 _lock = threading.RLock()
-# Each wrapper by its stock function, and by itself.
+# Maps each stock function to its wrapper, and each wrapper to itself.
 _wrappers: dict[object, Callable[..., object]] = {}
 
 
 class Passing(Mark):
-    # Pickles name the class by this.
+    # Pickles name the class by this module.
     __module__ = "torch_gradops.conversion.pyg.passing"
 
     def __init__(self) -> None:
@@ -102,7 +102,7 @@ def adopt(layer: MessagePassing) -> None:
             if issubclass(kind, MessagePassing):
                 _adopt_class(kind)
         for name in DRIVERS:
-            # PyG leaves one on a layer that it has explained.
+            # PyG leaves a bound driver on a layer that it has explained.
             own = vars(layer).get(name)
             if isinstance(own, MethodType) and own.__func__ in _wrappers:
                 vars(layer)[name] = MethodType(_wrappers[own.__func__], own.__self__)
