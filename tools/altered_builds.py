@@ -92,8 +92,8 @@ FAULTS = {
         Fault(
             "a lost tile carry",
             "cuda/segment/tiles.cuh",
-            "last / size - first_piece + 1",
-            "last / size - first_piece",
+            "i / W * team.size <= last_piece",
+            "i / W * team.size < last_piece",
             "segment/test_segment_cuda.py",
         ),
         Fault(

@@ -223,6 +223,9 @@ __device__ __forceinline__ uint32_t load_relaxed(const uint32_t* address) {
   asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(word) : "l"(address));
   return word;
 }
+__device__ __forceinline__ void store_relaxed(uint32_t* address, uint32_t word) {
+  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(address), "r"(word));
+}
 
 // Never fused with a multiplication before it, so that a + b and b + a are the same bits.
 __device__ __forceinline__ float add_rounded(float a, float b) { return __fadd_rn(a, b); }
