@@ -111,3 +111,12 @@ def test_degree_distributions(device, name, heads, dtype):
     src = randn((len(index), heads), device, dtype)
     check_segments(src, index, "ptr", ptr=ptr)
     check_segments(src, index[torch.randperm(len(index), device=device)], "unsorted")
+
+
+@pytest.mark.parametrize(
+    "function",
+    [tg.segment_softmax, tg.segment_log_softmax, tg.segment_logsumexp, tg.segment_reduce],
+)
+def test_entries_without_any_group_are_refused(device, function):
+    with pytest.raises(RuntimeError, match="must rise from 0"):
+        function(torch.ones(5, device=device), ptr=torch.tensor([0], device=device))

@@ -216,15 +216,15 @@ __device__ __forceinline__ void store_whole(Narrower* global, Narrower x) {
   *global = x;
 }
 
-// For a word that other blocks write while this one runs. cuda::atomic_ref would read it through a
-// generic address instead of a global one.
+// For words that other blocks write while this one runs. cuda::atomic_ref would access them through
+// generic addresses instead of global ones.
 __device__ __forceinline__ uint32_t load_relaxed(const uint32_t* address) {
   uint32_t word;
   asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(word) : "l"(address));
   return word;
 }
-__device__ __forceinline__ void store_relaxed(uint32_t* address, uint32_t word) {
-  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(address), "r"(word));
+__device__ __forceinline__ void store_relaxed(uint64_t* address, uint64_t word) {
+  asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(address), "l"(word));
 }
 
 // Never fused with a multiplication before it, so that a + b and b + a are the same bits.

@@ -27,13 +27,11 @@ void run_by_groups(Formula formula, const Tensor& src, const Tensor& result,
   if (src.is_meta()) return;
   if (src.size(dim) == 0) require_no_entries(offsets);
   if (!has_work(src)) return;
-  if (offsets.size(0) == 1)
-    throw BlamedIndices("offsets", "must rise from 0 to the number of entries");
   SegmentValues values(formula, {0, false, true}, src, {}, result, dim);
   SegmentView& view = values.view;
   for (size_t i = 0; i < per_group.size(); ++i)
     view.values.per_slice[i] = values.operand(per_group[i]);
-  view.by_offsets = {values.indices(offsets), 1, offsets.size(0) - 1};
+  values.group_by(offsets);
   if (order) view.order = values.indices(*order);
   run_on(src.device(), view);
 }

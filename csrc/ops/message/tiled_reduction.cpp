@@ -25,7 +25,7 @@ void run_in_tiles(Formula formula, const Aggregation& call, const Tensor& x, con
   }
   for (int kind = 0; kind < 2 && !call.is_sum(); ++kind)
     view.per_slice[1 + kind] = values.operand(statistics.select(-2, kind));
-  values.view.by_offsets = {values.indices(call.pattern.offsets()), 1, out.size(-2)};
+  values.group_by(call.pattern.offsets());
   if (const auto order = call.pattern.order()) values.view.order = values.indices(*order);
   run_on(out.device(), values.view);
 }

@@ -56,17 +56,16 @@ Tensor run_as_given(Formula formula, const FormulaOptions& options, const Tensor
   if (!has_work(result)) return result;
   SegmentValues values(formula, options, a, b, result, dim);
   SegmentView& view = values.view;
-  const IndexArray groups = values.indices(given_groups);
   if (order) view.order = values.indices(*order);
   if (unsorted) {
-    view.by_index = {groups, key_extents->front().expect_int()};
+    view.by_index = {values.indices(given_groups), key_extents->front().expect_int()};
   } else if (key_extents) {
-    view.by_keys = {groups, static_cast<int>(key_extents->size()), view.values.length};
+    view.by_keys = {values.indices(given_groups), static_cast<int>(key_extents->size()),
+                    view.values.length};
     std::transform(key_extents->begin(), key_extents->end(), view.by_keys.extent,
                    [](const c10::SymInt& extent) { return extent.expect_int(); });
   } else {
-    const int64_t bounds = given_groups.size(-1);
-    view.by_offsets = {groups, given_groups.numel() / bounds, bounds - 1};
+    values.group_by(given_groups);
   }
   run_on(result.device(), view);
   return result;
