@@ -20,7 +20,7 @@ import torch
 
 from benchmarks.harness.case import Case, Settings
 from benchmarks.harness.peers import PEER_NAMES, is_installed
-from benchmarks.harness.runner import Harness
+from benchmarks.harness.runner import MIN_REPEATS, Harness
 from benchmarks.harness.timing import synchronize
 from benchmarks.harness.verdict import Row
 from benchmarks.harness.warm import warm_compile_cache
@@ -29,7 +29,6 @@ from benchmarks.reporting.report import ResultsFile, current_commit, describe_ru
 from benchmarks.suites.catalog import DTYPE_NAMES, list_cases
 from benchmarks.suites.recorded import SAMPLING, SUITES, device_kind, suite_of
 
-MIN_REPEATS = 9
 USUAL_SAMPLING = (11, 1.0)
 
 

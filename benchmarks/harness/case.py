@@ -82,6 +82,8 @@ class Problem:
     own_limit: Callable[[float], float] | None = None
     wall_clock: bool = False
     measures_memory: bool = False
+    # Our samples stop as a slow peer's do, once there are `MIN_REPEATS` of them.
+    is_slow: bool = False
     # Entered around each of our samples, outside the clock, and never around a peer's.
     our_context: Callable[[], AbstractContextManager[Any]] = nullcontext
     # Sets up a bare gather of the rows that the call must fetch. On a GPU the limit is at least

@@ -19,6 +19,7 @@ from benchmarks.harness.verdict import Row, judged, measured
 OURS = "ours"
 CPU_LIMIT = "limit"
 GATHER = "gather"
+MIN_REPEATS = 9
 # Wall time is noisier than device time.
 WALL_REPEAT_FACTOR = 3
 COLLECT_ABOVE_BYTES = 16 << 30
@@ -122,7 +123,8 @@ class Harness:
                 shuffle(order)  # whoever follows the limit finds its own code cold
             for name, measurement in order:
                 is_peer = name not in (OURS, CPU_LIMIT)
-                budget = self.peer_seconds if is_peer else math.inf
+                has_enough = problem.is_slow and len(measurement.seconds) >= MIN_REPEATS
+                budget = self.peer_seconds if is_peer or has_enough else math.inf
                 if measurement.failure or sum(measurement.seconds) > budget:
                     continue
                 try:

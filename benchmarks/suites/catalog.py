@@ -21,6 +21,7 @@ from benchmarks.suites import (
     segments,
     small,
     sweeps,
+    whole_models,
 )
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -39,6 +40,7 @@ def all_cases(settings: Settings) -> Iterator[Case]:
         yield from blocks.cpu_cases(settings)
         yield from everyday.cases(settings)
         yield from passing.cases(settings)
+        yield from whole_models.cases(settings)
         yield from layers.sweep_cases(settings)
         return
     yield from gpu_dense.gradient_cases(settings, DTYPES)
@@ -51,6 +53,7 @@ def all_cases(settings: Settings) -> Iterator[Case]:
     yield from building.cases(settings)
     yield from layers.cases(settings)
     yield from passing.cases(settings)
+    yield from whole_models.cases(settings)
     yield from losses.gpu_cases(settings)
     yield from head.gpu_cases(settings)
     yield from blocks.gpu_cases(settings)
