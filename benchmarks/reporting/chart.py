@@ -1,4 +1,4 @@
-"""Draw the README's chart: the time and memory of converted layers beside PyG's."""
+"""Draw the chart of the time and memory of converted layers beside PyG's."""
 
 from collections.abc import Mapping
 from pathlib import Path

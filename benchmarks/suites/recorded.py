@@ -8,6 +8,8 @@ SUITES = {
     "gpu_attention": (
         r"attention/\w+/(\w+|\w+/(8x8|4x16)|(musae_github|usroads|bcsstk16)\w*/\w+)/b?float\d+$"
     ),
+    "gpu_models": r"models/",
+    "gpu_transformer": r"transformer/",
     "gpu_model": r"(training|patch|layer|wide|compiled|step)/",
     "gpu_aggregate": r"passing/aggregate/",
     "gpu_passing": r"passing/",
@@ -29,6 +31,7 @@ SUITES = {
     "gpu_small": r"small/",
     "gpu_sizes": r"sizes/",
     "cpu_attention": r"attention/",
+    "cpu_models": r"models/",
     "cpu_model": r"patch/",
     "cpu_passing": r"passing/",
     "cpu_sparse": r"sparse/",

@@ -29,7 +29,7 @@ def test_the_page_shows_the_results(files):
     assert tables.rewritten(PAGE, files) == PAGE, "run `python -m benchmarks.publish`"
     markers = list(tables.RESULTS.finditer(PAGE))
     assert len(markers) == PAGE.count("<!-- results")
-    assert [m["cases"] for m in markers if not m["below"] and m[0].count("\n|") < 3] == []
+    assert [m["cases"] for m in markers if m[0].count("\n|") < 3] == []
 
 
 def test_each_suite_has_its_file(files):
@@ -59,6 +59,33 @@ def test_a_table_gives_the_speed_up_over_the_fastest_peer_of_that_name():
         "|  | time | vs PyG | speed-up |",
         "| fp32 | 0.25 ms | 3.00× | 0.40× |",
     ]
+
+
+def test_a_cell_of_several_cases_gives_their_median_and_range() -> None:
+    def row(time: int) -> dict[str, object]:
+        peers = {"eager": {"median_us": 60, "peak_bytes": 800}}
+        return {"status": "PASS", "ours": {"median_us": time, "peak_bytes": 100}, "peers": peers}
+
+    rows = {f"a/{time}": row(time) for time in (20, 120, 30)}
+    table = tables.table(rows, "(?P<row>a)/.*", ["eager", "eager saving"])
+    assert table.splitlines()[2] == "| a | 2.00× (0.50–3.00) | 8.00× |"
+
+
+def test_a_suite_that_a_peer_wins_in_shows_its_worst_case() -> None:
+    ratios = {"softmax": 0.9, "trunc": 0.5, "mv": 0.95, "mm": None}
+    rows = [
+        {"name": f"small/{name}/4x8/float32", "ratio": ratio, "best_peer": "eager"}
+        for name, ratio in ratios.items()
+    ]
+    table = tables.slower({"cpu_small": {"rows": rows}, "gpu_small": {"rows": rows[2:]}})
+    assert table.splitlines()[2:] == [
+        "| `cpu_small` | 2/3 | `trunc` on 4 × 8, fp32 | 0.50× eager |"
+    ]
+
+
+def test_filling_an_empty_table_keeps_the_text_after_it() -> None:
+    page = "".join(f"<!-- {name} -->\n<!-- end -->\nkept\n" for name in ("slower", "machines") * 2)
+    assert tables.rewritten(page, {}).count("kept") == 4
 
 
 def test_a_shrunken_run_records_each_suite(tmp_path):
