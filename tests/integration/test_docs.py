@@ -13,6 +13,7 @@ import torch_gradops
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^ *```(?P<language>\w*)\n(?P<code>.*?)^ *```$", re.MULTILINE | re.DOTALL)
+MOST_WORDS = 20_000
 
 
 def python_blocks() -> Iterator[object]:
@@ -66,6 +67,11 @@ def test_relative_links_resolve(page: Path) -> None:
     links = re.findall(r"\]\(([^\s)]+)", re.sub(r"`[^`]*`", "", prose(page)))
     relative = [link for link in links if not re.match(r"\w+:", link)]
     assert [link for link in relative if not resolves(page, link)] == []
+
+
+def test_the_manual_stays_short() -> None:
+    """Words are counted as `wc -w` counts them, so code and the bars of tables count too."""
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in PAGES) <= MOST_WORDS
 
 
 def test_every_public_name_is_documented() -> None:
