@@ -34,12 +34,6 @@ def test_shapes(device, dtype, arrange):
         check_mv_grad(grad, arrange(mat), vec, BOTH)
 
 
-def test_written_and_read_in_turn(cuda, dtype):
-    with threshold("mv_one_pass_most_kb", 0):
-        for shape in [(700, 1024), (700, 1027), (5, 3)]:
-            check_mv_grad(*operands(shape, cuda, dtype))
-
-
 def test_blocks_that_take_many_rows(cuda, dtype):
     with threshold("mv_least_blocks", 1):
         for shape in [(3001, 4096), (9001, 2049)]:

@@ -24,7 +24,6 @@ constexpr int kWarp = 32;
   X(table_most_cells, 12 << 20)                                                                    \
   X(table_most_heads, 3)                                                                           \
   /* mv_grad. */                                                                                   \
-  X(mv_one_pass_most_kb, 65536)   /* a larger matrix is faster to read first and write after */    \
   X(mv_least_blocks, 8)           /* for each multiprocessor, before a block takes more rows */    \
   /* Patterns. */                                                                                  \
   X(attention_piece_entries, 0)   /* of a heavy line; 0 suits them to the pattern */               \

@@ -1,5 +1,5 @@
-// mv_grad. A block walks down a strip of columns: it writes the outer product, sums the matrix
-// times `grad`, or does both. A column-major matrix is summed along memory by a second kernel.
+// mv_grad. A block walks down a strip of columns: it writes the outer product, or sums the matrix
+// times `grad`. A column-major matrix is summed along memory by a second kernel.
 #include "cuda/mv/mv_strip.cuh"
 
 namespace gradops::cuda {
@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(kStripThreads, 4)
   Strip<T, N, kParts, 1> strip(plan);
   if constexpr (kSums) let_next_kernel_start();
   Pack<T, N> across;
-  if (plan.product != nullptr) across = strip.load_across(0);
+  if constexpr (!kSums) across = strip.load_across(0);
   A sums[N] = {};
   for (int64_t row = strip.first_row; row < strip.end_row && strip.inside_bits != 0;
        row += kRowsAtOnce * strip.row_step) {
@@ -35,8 +35,8 @@ __global__ void __launch_bounds__(kStripThreads, 4)
           plan.down, smaller(row + r * strip.row_step, plan.height - 1));
     }
 #pragma unroll
-    for (int r = 0; r < kRowsAtOnce; ++r) {
-      if (plan.product == nullptr || row + r * strip.row_step >= strip.end_row) continue;
+    for (int r = 0; !kSums && r < kRowsAtOnce; ++r) {
+      if (row + r * strip.row_step >= strip.end_row) continue;
       A values[N];
       across.repack();
 #pragma unroll
@@ -246,18 +246,10 @@ VectorOperand repeated_one() {
 
 template <class T, int kParts>
 void run_mv_grad(MatrixVectorView view, Context& context) {
-  constexpr int N = kPackSize<T>;
   if (view.grad.data == nullptr) view.grad = repeated_one<T>();
   StripPlan plan{
       view.mat,           view.grad_mat, view.rows, view.columns * kParts, view.row_stride * kParts,
       view.column_stride, view.grad,     view.vec};
-  const bool lined_up = view.column_stride == 1 && (plan.pitch - plan.width) % N == 0 &&
-                        phase_of<N>(static_cast<const T*>(view.mat)) ==
-                            phase_of<N>(static_cast<const T*>(view.grad_mat));
-  const bool one_pass = view.grad_vec != nullptr && lined_up &&
-                        plan.height * plan.width * sizeof(T) / 1024 <= tuning.mv_one_pass_most_kb;
-  if (one_pass) return run_pass<T, kParts>(plan, Sum::kDown, view.grad_vec, context);
-
   // The outer product goes last. It does not read the sums, so it runs while they are finished.
   if (view.grad_vec != nullptr && view.column_major()) {
     const StripPlan columns{

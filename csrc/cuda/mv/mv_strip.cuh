@@ -9,8 +9,8 @@ constexpr int kStripThreads = 256;
 
 // The matrix as it lies in memory. Offsets and `width` count numbers, not complex elements.
 struct StripPlan {
-  const void* matrix;  // null: only write the product
-  void* product;       // null: only sum
+  const void* matrix;
+  void* product;  // null in a pass that sums
   int64_t height, width, pitch, column_stride;
   VectorOperand down, across;  // one factor for each row, and for each column
   bool follows_sums;           // a product that may start while the sums are finished
