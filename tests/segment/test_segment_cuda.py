@@ -35,7 +35,7 @@ def sizes_of(heads, device, dtype=torch.float32):
     return facts
 
 
-def check_one_way(src, index, groups, **grouping):
+def check_one_way(src, index, groups, /, **grouping):
     """Small integers have ties, and exact sums."""
     src = (src * 2).round()
     for reduce in ("sum", "mean", "max", "min"):

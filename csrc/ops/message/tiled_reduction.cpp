@@ -26,7 +26,6 @@ void run_in_tiles(Formula formula, const Aggregation& call, const Tensor& x, con
   for (int kind = 0; kind < 2 && !call.is_sum(); ++kind)
     view.per_slice[1 + kind] = values.operand(statistics.select(-2, kind));
   values.group_by(call.pattern.offsets());
-  if (const auto order = call.pattern.order()) values.view.order = values.indices(*order);
   run_on(out.device(), values.view);
 }
 
@@ -35,7 +34,8 @@ void run_in_tiles(Formula formula, const Aggregation& call, const Tensor& x, con
 bool suits_tiles(const Aggregation& call, const Tensor& model) {
   const bool is_plain = call.by_entry && !call.in[kPartWeights].defined() && !call.relu &&
                         call.shift == 0 && !call.is_softmax();
-  return is_plain && model.is_cuda() && call.pattern.entries() > 0 &&
+  // Through a permutation, the pattern engine is the faster at every width.
+  return is_plain && model.is_cuda() && !call.pattern.order() && call.pattern.entries() > 0 &&
          model.size(-1) <= cuda::tuning.tile_most_channels;
 }
 

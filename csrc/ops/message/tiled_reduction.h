@@ -1,4 +1,4 @@
-// `segment_reduce` and `gather` of few channels, on the CUDA segment engine.
+// `segment_reduce` of few channels and its gradient, on the CUDA segment engine.
 #pragma once
 
 #include "ops/message/aggregation.h"
