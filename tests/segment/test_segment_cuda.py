@@ -81,7 +81,7 @@ def test_groups_that_end_around_the_overhang(cuda, dtype, heads, tiles):
     sizes = sizes_of(heads, cuda, dtype)
     tile, overhang = sizes["tile_entries"], sizes["overhang"]
     for end in (tile - 1, tile, *range(tile + overhang - 5, tile + overhang + 2)):
-        ptr, index = segments([tile - 9, end - tile + 9, 3], cuda)
+        ptr, index = segments([tile - 3, end - tile + 3, 3], cuda)
         check_segments(randn((len(index), heads), cuda, dtype), index, f"end={end}", ptr=ptr)
 
 
@@ -148,6 +148,13 @@ def test_layouts_and_leading_dims(cuda, kind, arrange, shape, dtype):
     src, grad, out, result = (t.movedim(dim, 0) for t in (src, grad, *results))
     assert_close(out, kind.oracle(src, Groups(index)))
     assert_close(result, kind.grad_oracle(grad, out, Groups(index)))
+
+
+@pytest.mark.parametrize("entries", [1, 7, 50_000])
+def test_keys_of_no_dims_make_one_group(cuda, entries, tiles):
+    src, keys = randn((entries,), cuda), torch.empty(0, entries, dtype=torch.int64, device=cuda)
+    out = ops._grouped_softmax(src, keys, [], None, 0, False, False)
+    assert_close(out, softmax(src, Groups(keys.new_zeros(entries))))
 
 
 def test_keys_of_two_dims(cuda, tiles):

@@ -27,11 +27,12 @@ template <int kCount>
 __device__ __forceinline__ unsigned starts_among_keys(const KeyGroups& groups, int64_t first,
                                                       int64_t end, bool& valid) {
   const int left = smaller(end - first, kCount * kWarp);
-  unsigned starts = 0;
+  // Keys of no dims are all equal, and still make one group.
+  unsigned starts = first == 0 && left > 0;
 #pragma unroll 1
   for (int d = 0; d < groups.dims; ++d) {
     const IndexArray keys = groups.keys.from(d * groups.dim_stride + first);
-    int64_t key[kCount] = {}, previous[kCount] = {-(left > 0)};
+    int64_t key[kCount] = {}, previous[kCount] = {};
     const auto load = [&](const auto* own) {
 #pragma unroll
       for (int k = 0; k < kCount; ++k) {
