@@ -73,7 +73,17 @@ def step(settings: Settings, name: str) -> Problem:
         return loss.detach()
 
     def compiled(module: Module) -> Call:
-        return partial(run, peers.compiled(module, fullgraph=False))
+        """By blocks: compiled whole, the model builds a mask that slows its attention."""
+        body = module.get_submodule("model")
+        for part in (*body.get_submodule("layers").children(), body.get_submodule("norm")):
+            part.forward = peers.compiled(part.forward, fullgraph=False)
+        return partial(run, module)
+
+    def compiled_with_loss() -> Call:
+        module = twin()
+        loss = importlib.import_module("transformers.loss.loss_utils").ForCausalLMLoss
+        module.loss_function = peers.compiled(loss, fullgraph=False)  # type: ignore[assignment]
+        return compiled(module)
 
     with torch.no_grad():
         expected = model(tokens, labels=tokens).loss.double()
@@ -86,7 +96,7 @@ def step(settings: Settings, name: str) -> Problem:
         peers={
             "hugging_face": lambda: partial(run, model),
             "liger": lambda: _with_liger(twin(), MODELS[name][0], run),
-            "compiled": lambda: compiled(twin()),
+            "compiled": compiled_with_loss,
             "converted_compiled": lambda: compiled(torch_gradops.convert(twin())),
         },
         wall_clock=True,
