@@ -78,7 +78,7 @@ class SegmentValues {
   // The last dim holds one batch of offsets. An engine needs a group for its entries to be in.
   void group_by(const Tensor& offsets) {
     const int64_t bounds = offsets.size(-1);
-    if (bounds == 1) throw BlamedIndices("offsets", "must rise from 0 to the number of entries");
+    if (bounds == 1) throw cpu::MalformedIndices("must rise from 0 to the number of entries");
     view.by_offsets = {indices(offsets), offsets.numel() / bounds, bounds - 1};
   }
 
