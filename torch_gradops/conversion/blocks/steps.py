@@ -42,16 +42,25 @@ def wrap_forward(kind: type[Module], wrap: Callable[[FunctionType], Callable[...
             owner.forward = wrapper  # type: ignore[attr-defined]
 
 
-class Step(Mark):
-    """A converted block's mark. Its pickle names the module's class, so loading wraps `forward`."""
+class WrappingMark(Mark):
+    """Wraps the `forward` of a module's class. Its pickle names that class, so loading does too."""
 
-    def __init__(self, kind: type[Module]) -> None:
+    def __init__(
+        self, kind: type[Module], wrapper: Callable[[FunctionType], Callable[..., object]]
+    ) -> None:
         super().__init__()
         self.kind = kind
-        wrap_forward(kind, _wrapper)
+        wrap_forward(kind, wrapper)
 
-    def __reduce__(self) -> tuple[type["Step"], tuple[type[Module]]]:  # type: ignore[override]
+    def __reduce__(self) -> tuple[type["WrappingMark"], tuple[type[Module]]]:  # type: ignore[override]
         return type(self), (self.kind,)
+
+
+class Step(WrappingMark):
+    """A converted block's mark."""
+
+    def __init__(self, kind: type[Module]) -> None:
+        super().__init__(kind, _wrapper)
 
     def run(
         self,

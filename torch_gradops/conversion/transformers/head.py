@@ -19,8 +19,8 @@ from torch.nn import Module
 from transformers import PreTrainedModel
 
 from torch_gradops.conversion.adapter import UNREACHED, Outcome
-from torch_gradops.conversion.blocks.steps import stock_forward, wrap_forward
-from torch_gradops.conversion.marks import Mark, note
+from torch_gradops.conversion.blocks.steps import WrappingMark, stock_forward
+from torch_gradops.conversion.marks import note
 from torch_gradops.conversion.transformers.history import History
 from torch_gradops.conversion.transformers.output_layer import (
     HiddenStates,
@@ -31,17 +31,12 @@ from torch_gradops.conversion.transformers.output_layer import (
 MARK = "_gradops_head"
 
 
-class ConvertedHead(Mark):
+class ConvertedHead(WrappingMark):
     # What became of the logits in the last call that was not compiled.
     history: History | None = None
 
     def __init__(self, kind: type[Module]) -> None:
-        super().__init__()
-        self.kind = kind
-        wrap_forward(kind, _wrapper)
-
-    def __reduce__(self) -> tuple[type["ConvertedHead"], tuple[type[Module]]]:  # type: ignore[override]
-        return type(self), (self.kind,)
+        super().__init__(kind, _wrapper)
 
 
 class _Call(NamedTuple):
