@@ -7,25 +7,28 @@ import zipfile
 import zlib
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from benchmarks.inputs.patterns import Sparsity
 
+if TYPE_CHECKING:
+    from scipy.sparse import sparray
+
 
 class GraphFileError(ValueError):
     """Its message names the file and what is wrong with it."""
 
 
-def _matrix_market(path: Path) -> Any:
+def _matrix_market(path: Path) -> "sparray":
     # Only the comments may hold other characters than ASCII's.
     text = path.read_text(encoding="utf-8-sig", errors="replace")
     return importlib.import_module("scipy.io").mmread(io.StringIO(text))
 
 
-def _npz(path: Path) -> Any:
+def _npz(path: Path) -> "sparray":
     sparse = importlib.import_module("scipy.sparse")
     with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
         if "format" in file:
