@@ -95,10 +95,38 @@ def test_groups_of_several_windows_and_long_ones(cuda, dtype, heads, tiles):
 
 @pytest.mark.parametrize("heads", [1, 8])
 @pytest.mark.parametrize("pieces", [1, 3])
-def test_pieces_of_several_tiles(cuda, heads, pieces, tiles):
-    most = sizes_of(heads, cuda)["most_whole_entries"]
-    with threshold("tile_most_pieces", pieces):
-        check([5, 3 * most, most + 1, 7, 4 * most + 9], heads, cuda)
+def test_pieces_of_several_tiles(cuda_as_if_large, heads, pieces):
+    most = sizes_of(heads, cuda_as_if_large)["most_whole_entries"]
+    with threshold("tile_most_pieces", pieces), threshold("tile_most_waiting", 0):
+        check([5, 6 * most, most + 1, 7, 8 * most + 9], heads, cuda_as_if_large)
+
+
+@pytest.mark.parametrize("heads", [1, 8])
+def test_lengths_around_the_most_that_wait(cuda_as_if_large, heads):
+    with threshold("tile_most_waiting", 1), threshold("tile_most_pieces", 50):
+        most = sizes_of(heads, cuda_as_if_large)["most_waiting_entries"]
+        check([3, most, most + 1, most // 9, 5], heads, cuda_as_if_large)
+
+
+@kinds
+@pytest.mark.parametrize("heads", [1, 8, 70])
+@pytest.mark.parametrize("polls", [0, 3])
+def test_blocks_that_give_up_waiting_change_no_bit(cuda_as_if_large, kind, dtype, heads, polls):
+    device = cuda_as_if_large
+    most = sizes_of(heads, device, dtype)["most_whole_entries"]
+    ptr, index = segments([7, most + 1, 20 * most, 2, 3 * most], device)
+    src = randn((len(index), heads), device, dtype)
+    arguments = lambda t: kind.segment(t, ptr=ptr), src, upstream(src)
+    expected = forward_backward(*arguments)
+    with threshold("tile_most_polls", polls):
+        assert all(map(torch.equal, forward_backward(*arguments), expected))
+
+
+def test_a_group_whose_blocks_cannot_all_run_at_once(cuda_as_if_large):
+    with threshold("tile_most_waiting", 16):
+        most = sizes_of(8, cuda_as_if_large)["most_waiting_entries"]
+        ptr, index = segments([3, most, 5], cuda_as_if_large)
+        check_segments(randn((len(index), 8), cuda_as_if_large), index, "ptr", ptr=ptr)
 
 
 @index_dtypes

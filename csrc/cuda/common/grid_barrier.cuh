@@ -1,5 +1,4 @@
-// For a kernel that `launch_all_at_once` started. Every block arrives, and only those that need the
-// others' results wait.
+// For a kernel that `launch_all_at_once` started.
 #pragma once
 
 #include <cooperative_groups.h>
@@ -8,23 +7,15 @@
 
 namespace gradops::cuda {
 
-class GridBarrier {
+// Every block must call this once. Only those that need the others' results have to wait.
+__device__ __forceinline__ void arrive_at_grid_barrier([[maybe_unused]] bool waits) {
+  const cooperative_groups::grid_group grid = cooperative_groups::this_grid();
 #if CUDART_VERSION >= 12040
- public:
-  __device__ __forceinline__ void arrive() {
-    token_ = cooperative_groups::this_grid().barrier_arrive();
-  }
-  __device__ __forceinline__ void wait() {
-    cooperative_groups::this_grid().barrier_wait(std::move(token_));
-  }
-
- private:
-  cooperative_groups::grid_group::arrival_token token_ = {};
+  auto token = grid.barrier_arrive();
+  if (waits) grid.barrier_wait(std::move(token));
 #else
- public:
-  __device__ __forceinline__ void arrive() { cooperative_groups::this_grid().sync(); }
-  __device__ __forceinline__ void wait() {}
+  grid.sync();
 #endif
-};
+}
 
 }  // namespace gradops::cuda

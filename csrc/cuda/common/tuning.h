@@ -15,7 +15,9 @@ constexpr int kWarp = 32;
   /* Segments. */                                                                                  \
   X(tile_kb, 0)                   /* of shared memory, up to 46; 0 suits it to the card */         \
   X(tile_least_blocks, 4)         /* for each multiprocessor, before tiles grow */                 \
-  X(tile_most_pieces, 2048)       /* that all long groups are reduced in */                        \
+  X(tile_most_waiting, 3)         /* of a group's blocks, for each multiprocessor; 4 to 6 fit */   \
+  X(tile_most_polls, 512)         /* after which a waiting block gives up */                       \
+  X(tile_most_pieces, 2048)       /* that the groups too long to wait are reduced in */            \
   X(tile_most_channels, 32)       /* of segment_reduce; more take the pattern engine */            \
   X(grid_sort_most_blocks, 1024)  /* if the card runs as many at once; more take CUB's sort */     \
   /* An unsorted index, summed in a table instead of being sorted. */                              \

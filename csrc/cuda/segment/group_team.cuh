@@ -179,6 +179,13 @@ class GroupTeam {
     });
   }
 
+  // Unlike `Partial::merge`, this leaves the compiler no choice of which product to fuse with the
+  // sum, so it gives the same bits wherever it is inlined.
+  __device__ __forceinline__ void absorb(int w, Partial<F> other) {
+    if constexpr (kTracksMax) partials[w].raise_to(other), other.raise_to(partials[w]);
+    partials[w].sum = add_rounded(partials[w].sum, other.sum);
+  }
+
   __device__ __forceinline__ void merge(V* scratch) { team_merge(partials, team_, scratch); }
 
   // Call this once the partials cover the whole group, which has `length` entries.

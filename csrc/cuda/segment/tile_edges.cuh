@@ -110,9 +110,13 @@ __device__ __forceinline__ TileEdge find_edge(const TilePlan& plan, unsigned pro
   const int64_t group = larger(edge.group - 1, 0);
   const bool enters = edge.is_valid && tile > 0;
   edge.is_first = enters && edge.previous >= plan.entry_at(tile - int64_t{1}, group);
+  // Even in malformed offsets its piece must have entries, or its block would miss the barrier.
   edge.is_long = enters && edge.begin - edge.previous > plan.most_whole_entries &&
+                 edge.previous < plan.entry_at(tile, group) &&
                  plan.entry_at(tile, group) < edge.begin;
-  edge.begins_piece = edge.is_long ? edge.is_first || tile % (1U << plan.piece_bits) == 0
+  edge.waits = edge.begin - edge.previous <= plan.most_waiting_entries;
+  edge.piece_bits = edge.waits ? 0 : plan.piece_bits;
+  edge.begins_piece = edge.is_long ? edge.is_first || tile % (1U << edge.piece_bits) == 0
                                    : edge.is_first && edge.spills;
   return edge;
 }

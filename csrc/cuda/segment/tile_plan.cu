@@ -72,9 +72,9 @@ bool choose_sizes(TilePlan& plan, int element_bytes, const FormulaTraits& formul
   // A block's shared memory besides its window and queues, and the slack for rounding those.
   constexpr int kOtherBytes = 2560, kSlackBytes = 128;
   constexpr int kLeastBytes = 12 * 1024, kLeastTileElements = 512, kLeastOverhang = 4;
-  // A spilled group is read again from L2, but occupies a single block for all its windows. A group
-  // of more windows than this is cut into pieces.
-  constexpr int kMostWholeWindows = 4;
+  // All but the last window of a spilled group are read twice. A group of more windows than this is
+  // cut into pieces.
+  constexpr int kMostWholeWindows = 2;
 
   plan.shared_bytes =
       tuning.tile_kb > 0
@@ -112,7 +112,12 @@ bool choose_sizes(TilePlan& plan, int element_bytes, const FormulaTraits& formul
   // A one-way formula reads nothing twice, so it loses nothing by cutting a group.
   plan.most_whole_entries =
       plan.window_entries * (is_small || formula.is_one_way() ? 1 : kMostWholeWindows);
-  plan.piece_bits = formula.reduces ? bits_for(ceil_div(tiles, tuning.tile_most_pieces)) : 0;
+  plan.most_waiting_entries =
+      formula.is_one_way() ? 0
+                           : plan.tile_entries * tuning.tile_most_waiting * context.multiprocessors;
+  plan.most_polls = tuning.tile_most_polls;
+  plan.piece_bits =
+      formula.reduces && !is_small ? bits_for(ceil_div(tiles, tuning.tile_most_pieces)) : 0;
   return is_small;
 }
 
@@ -120,9 +125,10 @@ void take_scratch(TilePlan& plan, int64_t slot_bytes, Context& context) {
   const int64_t edges = plan.problems * (plan.tiles + int64_t{1}),
                 slots_bytes = 2 * edges * slot_bytes;
   plan.edges = static_cast<TileEdge*>(
-      context.scratch(edges * (sizeof(TileEdge) + sizeof(unsigned)) + slots_bytes));
+      context.scratch(edges * (sizeof(TileEdge) + 2 * sizeof(unsigned)) + slots_bytes));
   plan.slots = plan.edges + edges;
-  plan.unfinished = reinterpret_cast<unsigned*>(static_cast<char*>(plan.slots) + slots_bytes);
+  plan.reduced = reinterpret_cast<unsigned*>(static_cast<char*>(plan.slots) + slots_bytes);
+  plan.unfinished = plan.reduced + edges;
 }
 
 constexpr int kEdgeWarps = 8;
@@ -136,7 +142,7 @@ __global__ void __launch_bounds__(kEdgeWarps* kWarp)
   if (problem >= plan.problems) return;
   if (own == 0 && lane_index() == 0) plan.unfinished[0] = 0;
   const TileEdge edge = find_edge(plan, problem, own - problem * (plan.tiles + 1));
-  if (lane_index() == 0) plan.edges[own] = edge;
+  if (lane_index() == 0) plan.edges[own] = edge, plan.reduced[own] = 0;
 }
 
 }  // namespace
@@ -153,7 +159,8 @@ void launch_tiles(void (*kernel)(TilePlan), int partial_bytes, const SegmentView
     segment_trace.facts = {{"tile_entries", plan.tile_entries},
                            {"overhang", plan.overhang},
                            {"window_entries", plan.window_entries},
-                           {"most_whole_entries", plan.most_whole_entries}};
+                           {"most_whole_entries", plan.most_whole_entries},
+                           {"most_waiting_entries", plan.most_waiting_entries}};
   }
   Grid grid{int64_t{plan.problems} * plan.tiles, kTileThreads,
             static_cast<size_t>(plan.shared_bytes)};

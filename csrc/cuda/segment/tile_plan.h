@@ -5,7 +5,8 @@
 // A group that ends more than `overhang` entries past its tile is spilled: the next tile's block
 // takes it, a window of shared memory at a time. A long group is cut into pieces at the tiles'
 // edges instead. Its pieces are first reduced, and once all are, each tile merges their partials
-// and finishes its own part.
+// and finishes its own part. If the group's blocks can all run at once, they wait for each other
+// with their pieces in shared memory. Otherwise a later launch reads the pieces again.
 #pragma once
 
 #include "cuda/common/engines.h"
@@ -33,9 +34,9 @@ constexpr int kClasses = kMostHeldBits + kWarpBits - kLeastHeldBits + 3;
 // What a launch of the tiles' kernel does.
 enum class TileStage : uint8_t {
   kAlone,      // everything, where no group can be long
-  kAllAtOnce,  // everything: the blocks in long groups wait until all pieces have been reduced
-  kFirst,      // all but finishing the long groups, with edges that an earlier kernel has found
-  kFinishing,  // only finishing the long groups
+  kAllAtOnce,  // everything: the blocks in long groups wait at a barrier for the whole grid
+  kFirst,      // all that it can, with edges that an earlier kernel has found
+  kFinishing,  // only finishing the pieces that the first launch has left
 };
 
 struct TileOperand {
@@ -53,10 +54,12 @@ struct alignas(16) TileEdge {
   int64_t previous;  // the first entry of the group before
   bool is_valid;
   // "It" below is the group before `group`.
-  bool is_first;      // this is the first edge that it reaches
-  bool spills;        // it ends more than an overhang past the edge
-  bool is_long;       // it is long, and has entries after the edge
-  bool begins_piece;  // this tile's block reduces it, or a piece of it
+  bool is_first;       // this is the first edge that it reaches
+  bool spills;         // it ends more than an overhang past the edge
+  bool is_long;        // it is long, and has entries after the edge
+  bool begins_piece;   // this tile's block reduces it, or a piece of it
+  bool waits;          // if it is long, its blocks wait for each other
+  uint8_t piece_bits;  // if it is long, one block reduces 2^piece_bits of its tiles
 };
 
 struct TilePlan {
@@ -72,11 +75,14 @@ struct TilePlan {
   int top_probe_bits = 0;
   int tile_entries = 0, overhang = 0, window_entries = 0, shared_bytes = 0;
   int warp_class = 0, most_warp_entries = 0;
-  int most_whole_entries = 0;  // a group with more entries is long, and is cut into pieces
-  int piece_bits = 0;          // one block reduces 2^piece_bits tiles of a long group
+  int most_whole_entries = 0;    // a group with more entries is long, and is cut into pieces
+  int most_waiting_entries = 0;  // of a long group whose blocks wait for each other
+  int most_polls = 0;            // after which a block gives up waiting
+  int piece_bits = 0;            // of the longer groups
   TileStage stage = TileStage::kAlone;
   TileEdge* edges = nullptr;       // [problems][tiles + 1]
   void* slots = nullptr;           // [problems][2 * tiles][lanes across]
+  unsigned* reduced = nullptr;     // like `edges`: the count of pieces, at a group's first edge
   unsigned* unfinished = nullptr;  // a count, and then as many tiles in any order
   TileOperand a, b, result;
   IndexArray order;
