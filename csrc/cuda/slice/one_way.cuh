@@ -130,10 +130,10 @@ __global__ void __launch_bounds__(kBoxThreads, sizeof(T) == 8 ? 4 : 7)
         for (int k = 0; k < kCount; ++k) x[k] = at[k * step];
 #pragma unroll
         for (int k = 0; k < kCount; ++k) {
-          const int own = row + k * team.size;
           if constexpr (F::kInputs == 2) {
             visit(at[k * step], widen(x[k]), widen(at[k * step + to_second]));
           } else {
+            const int own = row + k * team.size;
             visit(at[k * step], widen(x[k]), SliceFacts<F>::element(own == label, weights, own));
           }
         }
