@@ -8,6 +8,7 @@
 | `train_mask`, `val_mask`, `test_mask` | a flag for each node, or the ids of nodes |
 
 The adjacency may instead be the arrays that `scipy.sparse.save_npz` writes, in any of its formats.
+A repeated edge counts once, and repeated features are summed.
 """
 
 import importlib
@@ -45,17 +46,25 @@ def _integers(name: str, array: Array) -> Array:
     return array.astype(np.int64)
 
 
-def _csr(file: Mapping[str, Array], prefix: str, shape: tuple[int, int]) -> dict[str, Array]:
+def _csr(
+    file: Mapping[str, Array], prefix: str, shape: tuple[int, int]
+) -> tuple[dict[str, Array], Array]:
+    """The arrays of the distinct entries in order, and where each stored entry went."""
     arrays = {key: _integers(key, file[key]) for key in (f"{prefix}indptr", f"{prefix}indices")}
     offsets, columns = arrays.values()
     try:
+        if len(offsets) != shape[0] + 1:
+            raise ValueError(f"x_shape gives {shape[0]} nodes, but it has {len(offsets) - 1} rows")
         Pattern.from_csr(offsets, columns, shape)
     except ValueError as error:
         raise ValueError(
             f"{' and '.join(arrays)} must be a {shape[0]} x {shape[1]} CSR matrix that counts "
             f"from 0 ({error})"
         ) from None
-    return arrays
+    rows = np.repeat(np.arange(shape[0]), np.diff(offsets))
+    cells, places = np.unique(rows * shape[1] + columns, return_inverse=True)
+    offsets = np.searchsorted(cells, np.arange(shape[0] + 1) * shape[1])
+    return dict(zip(arrays, (offsets, cells % shape[1]), strict=True)), places
 
 
 def _mask(name: str, array: Array, nodes: int) -> Array:
@@ -86,25 +95,35 @@ def _classes(y: Array, is_used: Array) -> Array:
     y = _vector("y", y)
     if len(y) != nodes:
         raise ValueError(f"y has {len(y)} labels, but x_shape gives {nodes} nodes")
-    labels = y[is_used]
-    if y.dtype.kind not in "SU":
-        if len(unlabelled := np.flatnonzero(is_used & ~(y >= 0))):
-            raise ValueError(f"node {unlabelled[0]} is in a split, but its y is {y[unlabelled[0]]}")
-        labels = _integers("y", labels)
+    is_text = y.dtype.kind in "SU"
+    has_label = np.char.str_len(np.char.strip(y)) > 0 if is_text else y >= 0
+    if len(lost := np.flatnonzero(is_used & ~has_label)):
+        raise ValueError(f"node {lost[0]} is in a split, but its y is {y[lost[0]].item()!r}")
+    labels = y[is_used] if is_text else _integers("y", y[is_used])
     classes = np.zeros(nodes, np.int64)
     classes[is_used] = np.unique(labels, return_inverse=True)[1]
     return classes
 
 
+def _array(file: Mapping[str, Array], key: str) -> Array:
+    try:
+        return file[key]
+    except ValueError as error:
+        raise ValueError(f"save {key} as an array of numbers or of str ({error})") from None
+
+
 def _read(path: Path) -> dict[str, Array]:
     with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
-        arrays = {key: file[key] for key in KEYS if key in file}
+        arrays = {key: _array(file, key) for key in KEYS if key in file}
         if "format" in file:
             matrix = importlib.import_module("scipy.sparse").load_npz(path)
             if matrix.format in ("csr", "csc", "bsr"):
                 matrix.check_format(full_check=True)
-            # The zeros that fill up a block are no edges.
-            matrix = (matrix != 0 if matrix.format == "bsr" else matrix).tocsr()
+                # SciPy drops the indices past the last offset without a word.
+                if len(matrix.indices) != len(file["indices"]):
+                    raise ValueError("indptr ends before the last of the indices")
+            # A stored zero is no edge, because some formats are filled up with them.
+            matrix = (matrix != 0).tocsr()
             arrays |= {"indptr": matrix.indptr, "indices": matrix.indices}
     if missing := [key for key in KEYS if key not in arrays]:
         raise ValueError(f"it lacks the arrays {', '.join(missing)}")
@@ -116,13 +135,20 @@ def _checked(file: Mapping[str, Array]) -> dict[str, Array]:
     if len(shape) != 2 or shape.min() < 1:
         raise ValueError(f"x_shape must count the nodes and the features, but is {shape.tolist()}")
     nodes, features = shape.tolist()
-    arrays = _csr(file, "", (nodes, nodes)) | _csr(file, "x_", (nodes, features))
-    data, entries = _vector("x_data", file["x_data"]), len(arrays["x_indices"])
-    if data.dtype.kind not in "biuf" or len(data) != entries or not np.isfinite(data).all():
-        raise ValueError(f"x_data must hold a finite number for each of {entries} x_indices")
+    edges, _ = _csr(file, "", (nodes, nodes))
+    cells, places = _csr(file, "x_", (nodes, features))
+    data = _vector("x_data", file["x_data"])
+    if data.dtype.kind not in "biuf" or len(data) != len(places):
+        raise ValueError(f"x_data must hold a number for each of {len(places)} x_indices")
+    data = np.bincount(places, data.astype(np.float64))
+    if not (np.abs(data) <= np.finfo(np.float32).max).all():
+        raise ValueError("x_data must hold numbers that are finite in float32")
     masks = {name: _mask(name, file[name], nodes) for name in MASKS}
+    for name in MASKS[1:]:
+        if len(both := np.flatnonzero(masks["train_mask"] & masks[name])):
+            raise ValueError(f"node {both[0]} is in both train_mask and {name}")
     y = _classes(file["y"], np.logical_or.reduce([*masks.values()]))
-    return arrays | masks | {"x_shape": shape, "x_data": data.astype(np.float32), "y": y}
+    return edges | cells | masks | {"x_shape": shape, "x_data": data.astype(np.float32), "y": y}
 
 
 def load_arrays(path: Path) -> Arrays:
@@ -130,6 +156,8 @@ def load_arrays(path: Path) -> Arrays:
     try:
         return {key: torch.from_numpy(array) for key, array in _checked(_read(path)).items()}
     except (zipfile.BadZipFile, zlib.error) as error:
-        raise ValueError(f"cannot use {path}: it is no whole .npz file ({error})") from None
+        raise ValueError(
+            f"cannot use {path}: it is not an .npz file, or is cut short ({error})"
+        ) from None
     except (OSError, ImportError, KeyError, ValueError) as error:
         raise ValueError(f"cannot use {path}: {error}") from None

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from numpy.lib.npyio import NpzFile
+from numpy.typing import NDArray
 
 from benchmarks.inputs.patterns import Sparsity
 
@@ -24,24 +26,39 @@ class GraphFileError(ValueError):
 
 def _matrix_market(path: Path) -> "sparray":
     # Only the comments may hold other characters than ASCII's.
-    text = path.read_text(encoding="utf-8-sig", errors="replace")
-    return importlib.import_module("scipy.io").mmread(io.StringIO(text))
+    text = path.read_text(encoding="utf-8-sig", errors="replace").lstrip()
+    scipy_io = importlib.import_module("scipy.io")
+    size, _, _, layout, _, symmetry = scipy_io.mminfo(io.StringIO(text))
+    # SciPy fills up a dense triangle that is cut short with zeros.
+    if layout == "array" and symmetry != "general":
+        found = sum(line.strip()[:1] not in "%" for line in text.splitlines()) - 1
+        if found < size * (size + (-1 if symmetry == "skew-symmetric" else 1)) // 2:
+            raise ValueError(f"Truncated file, with only {found} values")
+    return scipy_io.mmread(io.StringIO(text))
+
+
+def _integers(file: NpzFile, key: str) -> NDArray[np.int64]:
+    array = file[key].ravel()
+    if array.dtype.kind not in "iuf" or (array % 1 != 0).any():
+        raise ValueError(f"{key} must hold whole numbers")
+    return np.asarray(array, np.int64)
 
 
 def _npz(path: Path) -> "sparray":
     sparse = importlib.import_module("scipy.sparse")
-    with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
+    with path.open("rb") as stream, NpzFile(stream) as file:
         if "format" in file:
             matrix = sparse.load_npz(path)
         else:
-            indices = file["indices"]
-            arrays = np.ones(len(indices), bool), indices, file["indptr"]
-            matrix = sparse.csr_array(arrays, shape=tuple(file["shape"]))
+            indices, indptr, shape = (_integers(file, k) for k in ("indices", "indptr", "shape"))
+            if len(shape) != 2:
+                raise ValueError(f"shape must count the rows and columns, but is {shape.tolist()}")
+            matrix = sparse.csr_array((np.ones(len(indices), bool), indices, indptr), tuple(shape))
         if matrix.format in ("csr", "csc", "bsr"):
             matrix.check_format(full_check=True)
             # SciPy drops the indices past the last offset without a word.
-            if len(matrix.indices) != len(file["indices"]):
-                raise ValueError(f"indptr ends before the last of {len(file['indices'])} indices")
+            if len(matrix.indices) != file["indices"].size:
+                raise ValueError(f"indptr ends before the last of {file['indices'].size} indices")
     # The zeros that fill up a block are no entries.
     return matrix != 0 if matrix.format == "bsr" else matrix
 

@@ -15,8 +15,7 @@ DTYPE = torch.float32
 LAST_DIM_SHAPES: list[Shape] = [(65536, 64), (21000, 197), (4096, 1024), (84, 50257)]
 INNER_DIM_SHAPE = (64, 1024, 64)
 MV_SHAPES: list[Shape] = [(2048, 2048), (65536, 64), (64, 65536)]
-GRAPHS = ("musae_github", "usroads")
-# Of about the size of those graphs, and there when their files are not.
+# Of about the size of a mid-sized real graph, so that the suite needs no files.
 GENERATED_PATTERNS = ("deg4", "powerlaw")
 GENERATED_ENTRIES = 1 << 19
 
@@ -52,8 +51,7 @@ def _sparse_cases(settings: Settings) -> Iterator[Case]:
         for name in GENERATED_PATTERNS
     }
     for path in graph_files(settings.graphs):
-        if path.stem.startswith(GRAPHS):
-            sources[path.stem] = partial(file_pattern, path, settings.device)
+        sources[path.stem] = partial(file_pattern, path, settings.device)
     for (kind, build), name, heads, layout in itertools.product(
         (("grad", sparse.gradient), ("forward", sparse.forward)),
         sources,

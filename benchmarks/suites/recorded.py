@@ -34,7 +34,7 @@ SUITES = {
     "cpu_models": r"models/",
     "cpu_model": r"patch/",
     "cpu_passing": r"passing/",
-    "cpu_sparse": r"sparse/",
+    "cpu_sparse": r"sparse/\w+/\w+/(deg4|powerlaw|musae_github|usroads\w*)/",
     "cpu_dense": r"dense/",
     "cpu_loss": r"loss/",
     "cpu_head": r"head/",

@@ -10,7 +10,9 @@ from helpers import ROOT, run_python
 # The benchmarks and the examples are not installed.
 sys.path.append(str(ROOT))
 
+from benchmarks.harness.case import Settings  # noqa: E402
 from benchmarks.inputs.files import GraphFileError, file_pattern, graph_files  # noqa: E402
+from benchmarks.suites.catalog import list_cases  # noqa: E402
 from examples.graph_file import load_arrays  # noqa: E402
 
 # It is square but not symmetric, so that its transpose would load too.
@@ -19,6 +21,7 @@ CSR = {"indptr": np.array([0, 2, 3, 3, 5]), "indices": np.array(COLS), "shape": 
 BANNER = "%%MatrixMarket matrix coordinate pattern general\n"
 ENTRIES = "1 2\n1 4\n2 3\n4 1\n4 3\n"
 MTX = f"{BANNER}% by Zoë\n4 4 5\n{ENTRIES}"
+DENSE_TRIANGLE = "%%MatrixMarket matrix array real symmetric\n\n3 3\n0\n0\n1\n1\n0\n0\n"
 CLEAN = {
     "indptr": CSR["indptr"],
     "indices": CSR["indices"],
@@ -77,8 +80,15 @@ def test_a_benchmark_graph_in_each_of_scipys_formats(sparse, tmp_path, format):
     assert entries(saved_by_scipy(sparse, tmp_path, format)) == [ROWS, COLS]
 
 
-def test_a_benchmark_graph_as_plain_csr_arrays(sparse, npz):
-    assert entries(npz(CSR)) == [ROWS, COLS]
+@pytest.mark.parametrize("form", [np.copy, np.float64, np.vstack])
+def test_a_benchmark_graph_as_plain_csr_arrays(sparse, npz, form):
+    assert entries(npz({key: form(array) for key, array in CSR.items()})) == [ROWS, COLS]
+
+
+@pytest.mark.parametrize("suite", ["cpu", "gpu"])
+def test_each_suite_has_cases_for_a_users_graph(mtx, suite):
+    settings = Settings.for_device("cpu", suite=suite, graphs=mtx(MTX).parent)
+    assert list_cases(settings, ["/graph/"])
 
 
 def test_a_benchmark_graph_with_more_cells_than_int32_counts(mtx):
@@ -89,6 +99,8 @@ def test_a_benchmark_graph_with_more_cells_than_int32_counts(mtx):
     ("change", "cause"),
     [
         ({"shape": None}, "shape is not a file"),
+        ({"shape": np.array(4)}, "shape must count the rows and columns"),
+        ({"indices": CSR["indices"] / 2}, "indices must hold whole numbers"),
         ({"indices": CSR["indices"] + 1}, "< 4"),
         ({"indices": CSR["indices"] - 1}, ">= 0"),
         ({"indptr": CSR["indptr"] + 1}, "start with 0"),
@@ -109,6 +121,7 @@ def test_bad_arrays_of_a_benchmark_graph(sparse, npz, change, cause):
         (MTX, "utf-8-sig"),
         (MTX.replace("\n", "\r\n"), "cp1252"),
         (MTX.rstrip(), "utf-8"),
+        (f"\n{MTX}", "utf-8"),
         (MTX.replace("pattern", "real").replace(ENTRIES, ENTRIES.replace("\n", " 0.5\n")), "utf-8"),
         (
             BANNER.replace("coordinate pattern", "array integer")
@@ -122,8 +135,10 @@ def test_matrix_market(mtx, text, encoding):
     assert entries(mtx(text, encoding)) == [ROWS, COLS]
 
 
-def test_a_symmetric_matrix_market_file_gives_both_triangles(mtx):
-    text = BANNER.replace("general", "symmetric") + "3 3 2\n2 2\n3 1\n"
+@pytest.mark.parametrize(
+    "text", [BANNER.replace("general", "symmetric") + "3 3 2\n2 2\n3 1\n", DENSE_TRIANGLE]
+)
+def test_a_symmetric_matrix_market_file_gives_both_triangles(mtx, text):
     assert entries(mtx(text)) == [[0, 1, 2], [2, 1, 0]]
 
 
@@ -131,6 +146,7 @@ def test_a_symmetric_matrix_market_file_gives_both_triangles(mtx):
     ("text", "encoding", "cause"),
     [
         (MTX.removesuffix("4 3\n"), "utf-8", "Truncated"),
+        (DENSE_TRIANGLE.removesuffix("0\n"), "utf-8", "Truncated"),
         (MTX + "3 3\n", "utf-8", "Too many lines"),
         (MTX.replace("4 1", "3 0"), "utf-8", "Line 7.*out of bounds.*count from 1"),
         (MTX.removeprefix(BANNER), "utf-8", "Missing banner"),
@@ -166,6 +182,12 @@ def test_the_graphs_of_a_folder(tmp_path):
         {"y": CLEAN["y"] + 1},
         {"y": np.eye(3)[CLEAN["y"]]},
         {"y": np.array(["b", "c", "a", "b"])},
+        {"indptr": np.array([0, 3, 4, 4, 6]), "indices": np.array([3, 1, 3, 2, 0, 2])},
+        {
+            "x_indptr": np.array([0, 1, 3, 5, 6]),
+            "x_indices": np.array([0, 2, 2, 1, 0, 2]),
+            "x_data": np.array([1, 1, 1, 4, 3, 5]),
+        },
     ],
 )
 def test_the_examples_read_each_form(npz, change):
@@ -176,6 +198,18 @@ def test_the_examples_read_each_form(npz, change):
 def test_the_examples_read_an_adjacency_that_scipy_saved(sparse, tmp_path, npz, format):
     adjacency = dict(np.load(saved_by_scipy(sparse, tmp_path, format)))
     assert_is_clean(load_arrays(npz(CLEAN | {"indptr": None, "indices": None} | adjacency)))
+
+
+def test_the_examples_take_a_stored_zero_for_no_edge(sparse, tmp_path, npz):
+    matrix = sparse.coo_array(([1.0] * 5 + [0.0], ([*ROWS, 2], [*COLS, 2])), shape=(4, 4))
+    sparse.save_npz(tmp_path / "scipy.npz", matrix.tocsr())
+    assert_is_clean(load_arrays(npz(CLEAN | dict(np.load(tmp_path / "scipy.npz")))))
+
+
+def test_the_examples_refuse_an_adjacency_whose_offsets_end_early(sparse, tmp_path, npz):
+    adjacency = dict(np.load(saved_by_scipy(sparse, tmp_path, "csr")))
+    with pytest.raises(ValueError, match="indptr ends before"):
+        load_arrays(npz(CLEAN | adjacency | {"indptr": np.array([0, 2, 3, 3, 4])}))
 
 
 @pytest.mark.parametrize("missing", [-1, np.nan])
@@ -191,10 +225,14 @@ def test_a_node_in_no_split_needs_no_label(npz, missing):
         ({"indices": CLEAN["indices"] + 1}, "indptr and indices must be a 4 x 4.*4 at position 1"),
         ({"indices": CLEAN["indices"] - 1}, "indptr and indices.*-1 at position 3"),
         ({"indices": CLEAN["indices"] / 2}, "indices must hold whole numbers"),
-        ({"indptr": CLEAN["indptr"][:-1]}, "indptr and indices.*length 4"),
+        ({"indptr": CLEAN["indptr"][:-1]}, "indptr and indices.*4 nodes, but it has 3 rows"),
         ({"x_indices": CLEAN["x_indices"] + 1}, "x_indptr and x_indices must be a 4 x 3"),
         ({"x_data": CLEAN["x_data"][1:]}, "x_data must hold"),
-        ({"x_data": CLEAN["x_data"] * np.nan}, "x_data must hold a finite"),
+        ({"x_data": CLEAN["x_data"] * np.nan}, "x_data must hold numbers that are finite"),
+        ({"x_data": np.full(5, 1e40)}, "finite in float32"),
+        ({"y": np.array(["b", "", "a", "b"])}, "node 1 is in a split, but its y is ''"),
+        ({"y": CLEAN["y"].astype(object)}, "save y as an array of numbers or of str"),
+        ({"test_mask": np.array([1, 3])}, "node 1 is in both train_mask and test_mask"),
         ({"x_shape": np.array([4])}, "x_shape must count"),
         ({"y": CLEAN["y"][1:]}, "y has 3 labels"),
         ({"y": CLEAN["y"] - 1}, "node 2 is in a split, but its y is -1"),
@@ -224,8 +262,8 @@ def test_an_npz_file_that_is_cut_short(sparse, npz, read, kept_bytes):
 @pytest.mark.parametrize(
     ("package", "command", "cause"),
     [
-        ("numpy", "examples/gat.py --graph FILE", "no whole .npz file"),
-        ("torch_geometric", "examples/gcn.py --graph FILE", "no whole .npz file"),
+        ("numpy", "examples/gat.py --graph FILE", "not an .npz file"),
+        ("torch_geometric", "examples/gcn.py --graph FILE", "not an .npz file"),
         ("transformers", "examples/fine_tune_lm.py --text FILE", "as UTF-8 text"),
         ("scipy", "-m benchmarks --suite gpu --list --graphs FOLDER", "Missing banner"),
     ],
