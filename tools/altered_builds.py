@@ -91,7 +91,7 @@ FAULTS = {
         ),
         Fault(
             "a lost tile carry",
-            "cuda/segment/tiles.cuh",
+            "cuda/segment/entering_group.cuh",
             "i / W * team.size <= last_piece",
             "i / W * team.size < last_piece",
             "segment/test_segment_cuda.py",

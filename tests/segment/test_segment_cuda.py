@@ -201,6 +201,14 @@ def test_the_same_bits_on_every_run(cuda, heads):
     assert all(torch.equal(tg.segment_softmax(src, ptr=ptr), first) for _ in range(5))
 
 
+def test_many_short_problems_take_no_memory_but_the_result(cuda):
+    ptr, src = segments([1, 2], cuda)[0], randn((100_000, 3), cuda)
+    before = torch.cuda.memory_stats()["allocation.all.allocated"]
+    out = tg.segment_softmax(src, ptr=ptr, dim=1)
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] == before + 1
+    torch.testing.assert_close(out[:, 1:], src[:, 1:].softmax(1))
+
+
 def test_a_small_input_takes_one_launch_and_no_memory_but_the_result(cuda):
     ptr, index = segments(uniform_lengths(200, 8), cuda)
     src = randn((len(index),), cuda)

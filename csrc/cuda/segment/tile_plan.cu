@@ -98,7 +98,7 @@ bool choose_sizes(TilePlan& plan, int element_bytes, const FormulaTraits& formul
   plan.tile_entries = smaller(larger(filling, ceil_div(kLeastTileElements, plan.pitch)), full);
   plan.overhang = most - plan.tile_entries;
   const int64_t tiles = ceil_div(line, plan.tile_entries);
-  if ((tiles + 1) * plan.problems > INT32_MAX) check(cudaErrorInvalidConfiguration);
+  if (tiles * plan.problems > INT32_MAX) check(cudaErrorInvalidConfiguration);
   plan.tiles = tiles;
   const double share = static_cast<double>(plan.tile_entries << kFractionBits) / line;
   plan.mean_entries =
@@ -147,8 +147,9 @@ __global__ void __launch_bounds__(kEdgeWarps* kWarp)
 
 }  // namespace
 
-// A small input is bound by its launches, so it takes one. Any other takes up to three, which
-// overlap.
+// A small input is bound by its launches, so it takes one. So do problems of one tile each, whose
+// edges need no search and could take more memory than their values. Any other input takes up to
+// three launches, which overlap.
 void launch_tiles(void (*kernel)(TilePlan), int partial_bytes, const SegmentView& view,
                   Context& context) {
   const FormulaTraits formula = traits_of(view.values.formula);
@@ -164,7 +165,7 @@ void launch_tiles(void (*kernel)(TilePlan), int partial_bytes, const SegmentView
   }
   Grid grid{int64_t{plan.problems} * plan.tiles, kTileThreads,
             static_cast<size_t>(plan.shared_bytes)};
-  if (is_small && !may_cut) return launch(kernel, grid, context, plan);
+  if ((is_small || plan.tiles == 1) && !may_cut) return launch(kernel, grid, context, plan);
   take_scratch(plan, may_cut ? partial_bytes * heads_per_lane(view.values) << plan.across_bits : 0,
                context);
   plan.stage = TileStage::kAllAtOnce;
