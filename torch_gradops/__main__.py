@@ -36,7 +36,9 @@ def _pairs(device: str) -> Iterator[tuple[str, Function, Function]]:
 
 def _gradient(function: Function, x: Tensor) -> Tensor:
     x = x.detach().requires_grad_()
-    return torch.autograd.grad(function(x).square().sum(), x)[0]
+    # PyTorch aborts if a GPU's autograd thread is still freeing tensors when Python exits.
+    with torch.autograd.set_multithreading_enabled(False):
+        return torch.autograd.grad(function(x).square().sum(), x)[0]
 
 
 def _wrong_gradients(device: str) -> Iterator[str]:
