@@ -204,7 +204,7 @@ def test_the_compilers_can_be_wrapped(record, monkeypatch):
     monkeypatch.setenv("CXX", "ccache g++")
     monkeypatch.setenv("PYTORCH_NVCC", "ccache nvcc")
     for name, words in commands(record.parent).items():
-        assert words[:2] == ["ccache", "nvcc" if name.endswith(".cu") else "g++"]
+        assert words[:2] == ["ccache", "nvcc" if name.endswith((".cu", "/batch")) else "g++"]
 
 
 def test_every_source_is_compiled(record, monkeypatch):
@@ -213,7 +213,7 @@ def test_every_source_is_compiled(record, monkeypatch):
     monkeypatch.setattr(steps, "BATCHES", steps.BATCHES[1:])
     compiled = set()
     for step in steps.list_steps(csrc, record.parent, command.library(["sm_90"]), []):
-        included = re.findall(r'#include "(.*\.cpp)"', step.source.read_text())
+        included = re.findall(r'#include "(.*\.(?:cpp|cu))"', step.source.read_text())
         compiled |= {csrc / name for name in included} or {step.source}
     assert compiled == {*csrc.rglob("*.cpp"), *csrc.rglob("*.cu")}
 

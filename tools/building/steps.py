@@ -75,6 +75,14 @@ def _batch_of(folder: str) -> tuple[str, ...]:
     return next((batch for batch in BATCHES if folder in batch), BATCHES[-1])
 
 
+def _write_batch(source: Path, files: list[Path]) -> Path:
+    text = "".join(f'#include "{file}"\n' for file in files)
+    # A file that is left as it was is not compiled again.
+    if not source.exists() or source.read_text() != text:
+        source.write_text(text)
+    return source
+
+
 def _operators(csrc: Path, generated: Path, ext: Extension, common: list[str]) -> Iterator[Step]:
     # The headers of another PyTorch need not be newer, so its version is part of the command.
     flags = [f"-DGRADOPS_TORCH={torch.__version__}-{torch.version.git_version}"]
@@ -85,16 +93,21 @@ def _operators(csrc: Path, generated: Path, ext: Extension, common: list[str]) -
     standard = 20 if machine.torch_release() >= (2, 12) else 17
     files = [file.relative_to(csrc) for file in sorted(csrc.glob("ops/**/*.cpp"))]
     for number, batch in enumerate(BATCHES, 1):
-        text = "".join(
-            f'#include "{file}"\n' for file in files if _batch_of(file.parts[1]) == batch
-        )
-        source = generated / f"batch_{number}.cpp"
-        if not source.exists() or source.read_text() != text:
-            source.write_text(text)
+        own = [file for file in files if _batch_of(file.parts[1]) == batch]
+        source = _write_batch(generated / f"batch_{number}.cpp", own)
         yield Step(f"ops/{source.stem}", source, _cxx(source, common, *flags, standard=standard))
 
 
-def _cuda_engines(csrc: Path, ext: Extension, common: list[str]) -> Iterator[Step]:
+def _cuda_sources(csrc: Path, generated: Path) -> Iterator[tuple[str, Path]]:
+    """A file for one dtype is large, and is compiled alone. A folder's others share a batch."""
+    for folder in sorted({file.parent for file in csrc.glob("cuda/**/*.cu")}):
+        alone = sorted(folder.glob("*float*.cu"))
+        yield from ((str(file.relative_to(csrc)), file) for file in alone)
+        others = [file.relative_to(csrc) for file in sorted({*folder.glob("*.cu")} - {*alone})]
+        yield f"cuda/{folder.name}/batch", _write_batch(generated / f"{folder.name}.cu", others)
+
+
+def _cuda_engines(csrc: Path, generated: Path, ext: Extension, common: list[str]) -> Iterator[Step]:
     nvcc = shlex.split(os.environ.get("PYTORCH_NVCC", "")) or [str(machine.find_nvcc())]
     # The headers of another toolkit need not be newer either.
     toolkit = [f"-DGRADOPS_NVCC={machine.nvcc_release()}"]
@@ -104,11 +117,11 @@ def _cuda_engines(csrc: Path, ext: Extension, common: list[str]) -> Iterator[Ste
     flags += [f"-gencode=arch=compute_{a.partition('_')[2]},code={a}" for a in ext.architectures]
     if host_compiler := os.environ.get("CC"):
         flags += ["-ccbin", host_compiler]
-    for source in sorted(csrc.glob("cuda/**/*.cu")):
+    for name, source in _cuda_sources(csrc, generated):
         # For the host's code. Attention's chooses among a hundred kernels, and builds slowly.
         level = "-O1" if source.match("attention_*float*") else "-O3"
         command = [*nvcc, "-MD", f"-I{csrc}", *toolkit, "-c", str(source), *NVCC_FLAGS, level]
-        yield Step(str(source.relative_to(csrc)), source, [*command, *flags, "-std=c++17"])
+        yield Step(name, source, [*command, *flags, "-std=c++17"])
     for source in sorted(csrc.glob("cuda/**/*.cpp")):
         yield Step(str(source.relative_to(csrc)), source, _cxx(source, common, *toolkit))
 
@@ -132,6 +145,6 @@ def list_steps(csrc: Path, generated: Path, ext: Extension, flags: list[str]) ->
     common = [*flags, f"-I{csrc}"]
     return [
         *_operators(csrc, generated, ext, common),
-        *(_cuda_engines(csrc, ext, common) if ext.architectures else ()),
+        *(_cuda_engines(csrc, generated, ext, common) if ext.architectures else ()),
         *_cpu_engines(csrc, common),
     ]

@@ -5,11 +5,11 @@
 namespace gradops::cuda {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kGateThreads = 256;
 
 template <class T, int N, Activation kActivation>
-__global__ void __launch_bounds__(kThreads) gate_kernel(const __grid_constant__ GateView view) {
-  const uint64_t at = (uint64_t{blockIdx.x} * kThreads + threadIdx.x) * N;
+__global__ void __launch_bounds__(kGateThreads) gate_kernel(const __grid_constant__ GateView view) {
+  const uint64_t at = (uint64_t{blockIdx.x} * kGateThreads + threadIdx.x) * N;
   if (at >= view.rows * view.width) return;
   const uint64_t row = view.rows > 1 ? at / view.width : 0, column = at - row * view.width;
   const auto load = [&](const GateView::Input& from) {
@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kThreads) gate_kernel(const __grid_constant__ 
 
 template <class T, int N>
 void launch_gate(const GateView& view, Context& context) {
-  const Grid grid{ceil_div(view.rows * view.width, kThreads * N), kThreads};
+  const Grid grid{ceil_div(view.rows * view.width, kGateThreads * N), kGateThreads};
   switch (view.activation) {
     case Activation::kSilu:
       return launch(gate_kernel<T, N, Activation::kSilu>, grid, context, view);

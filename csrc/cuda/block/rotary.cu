@@ -5,7 +5,7 @@
 namespace gradops::cuda {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kRotaryThreads = 256;
 
 // N consecutive elements, widened, in as many accesses of up to 16 bytes as they take.
 template <int N, class S>
@@ -20,9 +20,10 @@ __device__ __forceinline__ void load_widened(const S* address, Acc<S>* to) {
 }
 
 template <class T, class Angle, int N>
-__global__ void __launch_bounds__(kThreads) rotary_kernel(const __grid_constant__ RotaryView view) {
+__global__ void __launch_bounds__(kRotaryThreads)
+    rotary_kernel(const __grid_constant__ RotaryView view) {
   using A = Acc<T>;
-  const uint64_t thread = uint64_t{blockIdx.x} * kThreads + threadIdx.x,
+  const uint64_t thread = uint64_t{blockIdx.x} * kRotaryThreads + threadIdx.x,
                  per_row = ceil_div(view.width, 2 * N), row = thread / per_row;
   if (row >= view.rows()) return;
   const RotaryView::Place place = view.place_of(row);
@@ -70,7 +71,7 @@ void launch_rotary(const RotaryView& view, Context& context) {
   }
   const int64_t threads = view.rows() * ceil_div(view.width, is_packed ? 2 * N : 2);
   launch(is_packed ? rotary_kernel<T, Angle, N> : rotary_kernel<T, Angle, 1>,
-         {ceil_div(threads, kThreads), kThreads}, context, view);
+         {ceil_div(threads, kRotaryThreads), kRotaryThreads}, context, view);
 }
 
 template <class T>

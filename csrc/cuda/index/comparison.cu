@@ -5,18 +5,18 @@
 namespace gradops::cuda {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kBlocksPerMultiprocessor = 8;
+constexpr int kCompareThreads = 256;
+constexpr int kCompareBlocksPerMultiprocessor = 8;
 
 template <int kWords>
-__global__ void __launch_bounds__(kThreads)
-    compare_kernel(const __grid_constant__ ComparisonView view) {
+__global__ void __launch_bounds__(kCompareThreads)
+    differences_kernel(const __grid_constant__ ComparisonView view) {
   struct alignas(4 * kWords) Pack {
     uint32_t of[kWords];
   };
-  const int64_t packs = view.bytes / sizeof(Pack), threads = int64_t{gridDim.x} * kThreads;
+  const int64_t packs = view.bytes / sizeof(Pack), threads = int64_t{gridDim.x} * kCompareThreads;
   uint32_t different_bits = 0;
-  for (int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x; i < packs; i += threads) {
+  for (int64_t i = int64_t{blockIdx.x} * kCompareThreads + threadIdx.x; i < packs; i += threads) {
     const Pack a = static_cast<const Pack*>(view.first)[i],
                b = static_cast<const Pack*>(view.second)[i];
 #pragma unroll
@@ -33,9 +33,10 @@ void run(const ComparisonView& view, Context& context) {
                       reinterpret_cast<uintptr_t>(view.second) | view.bytes) %
                          16 ==
                      0;
-  const int64_t blocks = smaller(ceil_div(view.bytes, 16 * kThreads),
-                                 kBlocksPerMultiprocessor * context.multiprocessors);
-  launch(packs ? compare_kernel<4> : compare_kernel<1>, {blocks, kThreads}, context, view);
+  const int64_t blocks = smaller(ceil_div(view.bytes, 16 * kCompareThreads),
+                                 kCompareBlocksPerMultiprocessor * context.multiprocessors);
+  launch(packs ? differences_kernel<4> : differences_kernel<1>, {blocks, kCompareThreads}, context,
+         view);
 }
 
 }  // namespace gradops::cuda

@@ -13,7 +13,8 @@
 namespace gradops::cuda {
 namespace {
 
-constexpr int kThreads = 1024, kPerThread = 8, kPerBlock = kThreads * kPerThread;
+constexpr int kSortThreads = 1024, kSortedPerThread = 8,
+              kSortedPerBlock = kSortThreads * kSortedPerThread;
 constexpr int kDigitBits = 8, kDigits = 1 << kDigitBits;
 // Keys are below 2³¹, which leaves this bit of a survey free.
 constexpr uint32_t kOutOfOrder = 1U << 31;
@@ -25,9 +26,10 @@ struct GridSortPlan {
   uint16_t* counts;   // [blocks][kDigits]
 };
 
-using Load = cub::BlockLoad<uint32_t, kThreads, kPerThread, cub::BLOCK_LOAD_WARP_TRANSPOSE>;
-using Sort = cub::BlockRadixSort<uint32_t, kThreads, kPerThread, uint32_t>;
-using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+using Load =
+    cub::BlockLoad<uint32_t, kSortThreads, kSortedPerThread, cub::BLOCK_LOAD_WARP_TRANSPOSE>;
+using Sort = cub::BlockRadixSort<uint32_t, kSortThreads, kSortedPerThread, uint32_t>;
+using Scan = cub::BlockScan<int, kSortThreads, cub::BLOCK_SCAN_WARP_SCANS>;
 
 struct GridSortMemory {
   union {
@@ -35,11 +37,11 @@ struct GridSortMemory {
     Sort::TempStorage sort;
     Scan::TempStorage scan;
   };
-  uint8_t digits[kPerBlock];  // in sorted order
-  int firsts[kDigits];        // the place of each digit's first key in the block
-  int totals[kDigits];        // of all blocks
-  int moves[kDigits];         // from a place in the block to that in the result
-  uint32_t surveys[kThreads / kWarp];
+  uint8_t digits[kSortedPerBlock];  // in sorted order
+  int firsts[kDigits];              // the place of each digit's first key in the block
+  int totals[kDigits];              // of all blocks
+  int moves[kDigits];               // from a place in the block to that in the result
+  uint32_t surveys[kSortThreads / kWarp];
 };
 
 __device__ __forceinline__ uint32_t block_or(uint32_t bits, GridSortMemory& memory) {
@@ -51,17 +53,17 @@ __device__ __forceinline__ uint32_t block_or(uint32_t bits, GridSortMemory& memo
 
 // Returns the block's word of `surveys`, and sets each value to its key's position.
 __device__ __forceinline__ uint32_t survey(const GridSortPlan& plan, GridSortMemory& memory) {
-  const int first = blockIdx.x * kPerBlock + threadIdx.x;
+  const int first = blockIdx.x * kSortedPerBlock + threadIdx.x;
   uint32_t found = 0;
 #pragma unroll
-  for (int k = 0; k < kPerThread; ++k) {
-    const int at = min(first + k * kThreads, plan.count - 1);
+  for (int k = 0; k < kSortedPerThread; ++k) {
+    const int at = min(first + k * kSortThreads, plan.count - 1);
     const uint32_t key = plan.pairs.keys[at];
     found |= key | (plan.pairs.keys[max(at - 1, 0)] > key ? kOutOfOrder : 0);
   }
 #pragma unroll
-  for (int k = 0; k < kPerThread; ++k) {
-    if (const int at = first + k * kThreads; at < plan.count) plan.pairs.values[at] = at;
+  for (int k = 0; k < kSortedPerThread; ++k) {
+    if (const int at = first + k * kSortThreads; at < plan.count) plan.pairs.values[at] = at;
   }
   found = block_or(found, memory);
   if (threadIdx.x == 0) plan.surveys[blockIdx.x] = found;
@@ -89,7 +91,7 @@ __device__ __forceinline__ void agree_on_places(const GridSortPlan& plan, int co
 
   int total = 0, earlier = 0;
 #pragma unroll 16
-  for (unsigned block = threadIdx.x / kDigits; block < gridDim.x; block += kThreads / kDigits) {
+  for (unsigned block = threadIdx.x / kDigits; block < gridDim.x; block += kSortThreads / kDigits) {
     const int theirs = plan.counts[block * kDigits + digit];
     total += theirs;
     earlier += block < blockIdx.x ? theirs : 0;
@@ -106,8 +108,8 @@ __device__ __forceinline__ void agree_on_places(const GridSortPlan& plan, int co
 // In place: every block has loaded its pairs before any block learns where to store them.
 __device__ __forceinline__ void sort_by_digit(const GridSortPlan& plan, int shift,
                                               GridSortMemory& memory) {
-  const int first = blockIdx.x * kPerBlock, count = min(plan.count - first, kPerBlock);
-  uint32_t keys[kPerThread], values[kPerThread];
+  const int first = blockIdx.x * kSortedPerBlock, count = min(plan.count - first, kSortedPerBlock);
+  uint32_t keys[kSortedPerThread], values[kSortedPerThread];
   // The padding has the largest digit and starts last, so a stable sort leaves it last.
   Load(memory.load).Load(plan.pairs.keys + first, keys, count, UINT32_MAX);
   __syncthreads();
@@ -115,12 +117,13 @@ __device__ __forceinline__ void sort_by_digit(const GridSortPlan& plan, int shif
   __syncthreads();
   Sort(memory.sort).SortBlockedToStriped(keys, values, shift, shift + kDigitBits);
 #pragma unroll
-  for (int k = 0; k < kPerThread; ++k) memory.digits[k * kThreads + threadIdx.x] = keys[k] >> shift;
+  for (int k = 0; k < kSortedPerThread; ++k)
+    memory.digits[k * kSortThreads + threadIdx.x] = keys[k] >> shift;
   __syncthreads();
   agree_on_places(plan, count, memory);
 #pragma unroll
-  for (int k = 0; k < kPerThread; ++k) {
-    const int place = k * kThreads + threadIdx.x;
+  for (int k = 0; k < kSortedPerThread; ++k) {
+    const int place = k * kSortThreads + threadIdx.x;
     if (place >= count) break;
     const int to = place + memory.moves[(keys[k] >> shift) % kDigits];
     plan.pairs.keys[to] = keys[k];
@@ -128,7 +131,7 @@ __device__ __forceinline__ void sort_by_digit(const GridSortPlan& plan, int shif
   }
 }
 
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kSortThreads)
     grid_sort_kernel(const __grid_constant__ GridSortPlan plan) {
   GridSortMemory& memory = *shared_memory<GridSortMemory>();
   const uint32_t found = survey(plan, memory);
@@ -144,16 +147,17 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 bool fits_grid_sort(int64_t count, const Context& context) {
-  return ceil_div(count, kPerBlock) <=
-         std::min({context.multiprocessors, tuning.grid_sort_most_blocks, kThreads});
+  return ceil_div(count, kSortedPerBlock) <=
+         std::min({context.multiprocessors, tuning.grid_sort_most_blocks, kSortThreads});
 }
 
 bool try_grid_sort(Pairs<uint32_t> pairs, int64_t count, Context& context) {
   static_assert(sizeof(GridSortMemory) <= kLeastSharedBytes);
-  const int64_t blocks = ceil_div(count, kPerBlock);
+  const int64_t blocks = ceil_div(count, kSortedPerBlock);
   auto* surveys = static_cast<uint32_t*>(
       context.scratch(blocks * (sizeof(uint32_t) + kDigits * sizeof(uint16_t))));
-  return launch_all_at_once(grid_sort_kernel, {blocks, kThreads, sizeof(GridSortMemory)}, context,
+  return launch_all_at_once(grid_sort_kernel, {blocks, kSortThreads, sizeof(GridSortMemory)},
+                            context,
                             GridSortPlan{pairs, static_cast<int>(count), surveys,
                                          reinterpret_cast<uint16_t*>(surveys + blocks)});
 }

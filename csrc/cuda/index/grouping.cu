@@ -17,7 +17,7 @@ constexpr int64_t kMostBlockLines = 1 << 15;
 static_assert(kBlockThreads * kManyPerThread <= 1 << kPositionBits);
 static_assert(kMostBlockLines << kPositionBits <= UINT32_MAX);
 
-constexpr int kThreads = 256;
+constexpr int kGroupingThreads = 256;
 // Above this, launches no longer matter, and a sort for each side needs less memory.
 constexpr int64_t kMostEntriesSortedTogether = 1 << 20;
 
@@ -80,7 +80,7 @@ __device__ __forceinline__ void write_side(const GroupingView& view, int side, S
 }
 
 template <int kPerThread>
-union BlockMemory {
+union GroupingMemory {
   using Sort = cub::BlockRadixSort<uint32_t, kBlockThreads, kPerThread>;
   typename Sort::TempStorage sort;
   uint32_t words[kBlockThreads * kPerThread];
@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   const Share share{threadIdx.x, kBlockThreads};
   if (view.is_compressed(side)) return copy_compressed(view, share);
 
-  auto& memory = *shared_memory<BlockMemory<kPerThread>>();
+  auto& memory = *shared_memory<GroupingMemory<kPerThread>>();
   // The padding has the largest key and starts last, so a stable sort leaves it last.
   for (int i = threadIdx.x; i < kBlockThreads * kPerThread; i += kBlockThreads) {
     memory.words[i] = i < view.count
@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(kBlockThreads)
 #pragma unroll
   for (int k = 0; k < kPerThread; ++k) words[k] = memory.words[threadIdx.x * kPerThread + k];
   __syncthreads();
-  typename BlockMemory<kPerThread>::Sort(memory.sort)
+  typename GroupingMemory<kPerThread>::Sort(memory.sort)
       .Sort(words, kPositionBits, kPositionBits + plan.line_bits[side]);
   __syncthreads();
 #pragma unroll
@@ -128,8 +128,8 @@ int key_bits(int64_t keys) { return bits_for(larger(keys, 2)); }
 
 template <int kPerThread>
 void group_in_blocks(const GroupingView& view, Context& context) {
-  static_assert(sizeof(BlockMemory<kPerThread>) <= kLeastSharedBytes);
-  launch(group_in_block_kernel<kPerThread>, {2, kBlockThreads, sizeof(BlockMemory<kPerThread>)},
+  static_assert(sizeof(GroupingMemory<kPerThread>) <= kLeastSharedBytes);
+  launch(group_in_block_kernel<kPerThread>, {2, kBlockThreads, sizeof(GroupingMemory<kPerThread>)},
          context, BlockPlan{view, {key_bits(view.lines(0)), key_bits(view.lines(1))}});
 }
 
@@ -147,7 +147,7 @@ struct SortPlan {
 };
 
 template <class Index>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kGroupingThreads)
     list_pairs_kernel(const __grid_constant__ SortPlan<Index> plan) {
   const Share share = share_of_grid();
   for (int64_t entry = share.first; entry < plan.view.count; entry += share.step) {
@@ -158,7 +158,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <class Index>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kGroupingThreads)
     write_sides_kernel(const __grid_constant__ SortPlan<Index> plan) {
   const Index* keys = plan.pairs.keys + plan.first_pair();
   const Index* entries = plan.pairs.values + plan.first_pair();
@@ -168,7 +168,7 @@ __global__ void __launch_bounds__(kThreads)
       [&](int64_t place) { return static_cast<int64_t>(entries[place]); });
 }
 
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kGroupingThreads)
     copy_compressed_kernel(const __grid_constant__ GroupingView view) {
   copy_compressed(view, share_of_grid());
 }
@@ -185,7 +185,8 @@ void group_by_sorting(const GroupingView& view, Context& context) {
       sorted{scratch + 2 * room, scratch + 3 * room};
 
   const int64_t work = larger(view.count, larger(view.lines(0), view.lines(1)) + 1);
-  Grid grid{smaller(ceil_div(work, kThreads), 64 * context.multiprocessors), kThreads};
+  Grid grid{smaller(ceil_div(work, kGroupingThreads), 64 * context.multiprocessors),
+            kGroupingThreads};
   if (view.compressed) launch(copy_compressed_kernel, grid, context, view);
   grid.blocks_y = sides;
   for (int side = view.compressed ? 1 : 0; side < 2; side += sides) {

@@ -5,20 +5,20 @@
 namespace gradops::cuda {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kCheckThreads = 256;
 constexpr int kPacksInFlight = 4;
-constexpr int kBlocksPerMultiprocessor = 8;
+constexpr int kCheckBlocksPerMultiprocessor = 8;
 
 // As unsigned numbers, negative indices are larger than any bound that fits their type.
 template <class Unsigned>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kCheckThreads)
     check_lines_kernel(const __grid_constant__ Lines lines) {
   constexpr int kPerPack = 16 / sizeof(Unsigned);
   struct alignas(16) Pack {
     Unsigned of[kPerPack];
   };
-  const int64_t thread = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  const int64_t threads = int64_t{gridDim.x} * kThreads, packs = lines.entries / kPerPack;
+  const int64_t thread = int64_t{blockIdx.x} * kCheckThreads + threadIdx.x;
+  const int64_t threads = int64_t{gridDim.x} * kCheckThreads, packs = lines.entries / kPerPack;
   const auto* partners = static_cast<const Unsigned*>(lines.partners.data);
   const auto bound = static_cast<Unsigned>(
       smaller(lines.partner_count, sizeof(Unsigned) == 4 ? int64_t{1} << 31 : INT64_MAX));
@@ -50,10 +50,10 @@ __global__ void __launch_bounds__(kThreads)
 void run(const LineCheckView& view, Context& context) {
   const Lines& lines = view.lines;
   const int64_t threads = larger(lines.count, lines.entries / (4 * kPacksInFlight));
-  const int64_t blocks =
-      smaller(ceil_div(threads, kThreads), kBlocksPerMultiprocessor * context.multiprocessors);
+  const int64_t blocks = smaller(ceil_div(threads, kCheckThreads),
+                                 kCheckBlocksPerMultiprocessor * context.multiprocessors);
   launch(lines.partners.wide ? check_lines_kernel<uint64_t> : check_lines_kernel<uint32_t>,
-         {blocks, kThreads}, context, lines);
+         {blocks, kCheckThreads}, context, lines);
 }
 
 }  // namespace gradops::cuda

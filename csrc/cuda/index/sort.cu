@@ -7,7 +7,7 @@
 namespace gradops::cuda {
 namespace {
 
-constexpr int kThreads = 256, kPerThread = 4;
+constexpr int kKeyThreads = 256, kKeysPerThread = 4;
 
 template <class Index>
 struct Counting {
@@ -17,8 +17,9 @@ struct Counting {
 
 template <class Index>
 __global__ void count_kernel(const Counting<Index> plan) {
-  const int64_t first = int64_t{blockIdx.x} * (kThreads * kPerThread) + threadIdx.x;
-  for (int64_t i = first; i < smaller(first + kThreads * kPerThread, plan.count); i += kThreads) {
+  const int64_t first = int64_t{blockIdx.x} * (kKeyThreads * kKeysPerThread) + threadIdx.x;
+  for (int64_t i = first; i < smaller(first + kKeyThreads * kKeysPerThread, plan.count);
+       i += kKeyThreads) {
     plan.values[i] = i;
   }
 }
@@ -37,7 +38,7 @@ void sort_entries(KeyView view, Index* order, Context& context) {
   auto* entries = static_cast<Index*>(context.scratch(count * sizeof(Index)));
   view.keys = keys;
   run(view, context);
-  launch(count_kernel<Index>, {ceil_div(count, kThreads * kPerThread), kThreads}, context,
+  launch(count_kernel<Index>, {ceil_div(count, kKeyThreads * kKeysPerThread), kKeyThreads}, context,
          Counting<Index>{entries, count});
   sort_pairs<Index>({keys, entries}, {sorted, order}, count, view.key_bits(), context);
 }

@@ -6,12 +6,12 @@
 namespace gradops::cuda {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kDotThreads = 256;
 
 template <class T, int N>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kDotThreads)
     edge_dots_kernel(const __grid_constant__ EdgeDotsView view) {
-  const int64_t place = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const int64_t place = int64_t{blockIdx.x} * kDotThreads + threadIdx.x;
   if (place >= view.entries * view.heads) return;
   const int64_t vector = view.partners[place], packs = view.width / N;
   const bool is_inside = vector >= 0 && vector < view.vector_count;
@@ -39,7 +39,7 @@ void run(const EdgeDotsView& view, Context& context) {
                                16 ==
                            0;
     launch(has_packs ? edge_dots_kernel<T, kPackSize<T>> : edge_dots_kernel<T, 1>,
-           {ceil_div(view.entries * view.heads, kThreads), kThreads}, context, view);
+           {ceil_div(view.entries * view.heads, kDotThreads), kDotThreads}, context, view);
   });
 }
 

@@ -4,11 +4,11 @@
 namespace gradops::cuda {
 namespace {
 
-constexpr int kThreads = 256, kElements = 8;
+constexpr int kScalingThreads = 256, kElements = 8;
 
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kScalingThreads)
     scaling_kernel(const __grid_constant__ ScalingView view) {
-  const int64_t first = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * kElements;
+  const int64_t first = (int64_t{blockIdx.x} * kScalingThreads + threadIdx.x) * kElements;
   const float factor = *view.factor;
   const bool is_aligned = phase_of<4>(view.x) == 0 && phase_of<kElements>(view.result) == 0;
   if (!is_aligned || first + kElements > view.count) {
@@ -27,7 +27,8 @@ __global__ void __launch_bounds__(kThreads)
 
 void run(const ScalingView& view, Context& context) {
   if (view.count > 0)
-    launch(scaling_kernel, {ceil_div(view.count, kThreads * kElements), kThreads}, context, view);
+    launch(scaling_kernel, {ceil_div(view.count, kScalingThreads * kElements), kScalingThreads},
+           context, view);
 }
 
 }  // namespace gradops::cuda
