@@ -16,7 +16,7 @@ import zipfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -24,6 +24,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torch_gradops import Pattern
+
+if TYPE_CHECKING:
+    from scipy.sparse import sparray
 
 Array = NDArray[Any]
 Arrays = dict[str, Tensor]
@@ -112,16 +115,21 @@ def _array(file: Mapping[str, Array], key: str) -> Array:
         raise ValueError(f"save {key} as an array of numbers or of str ({error})") from None
 
 
+def check_offsets(matrix: "sparray", file: Mapping[str, Array]) -> None:
+    """Raises a `ValueError` unless SciPy's `matrix` is well formed and has all of its `file`."""
+    if matrix.format in ("csr", "csc", "bsr"):
+        matrix.check_format(full_check=True)
+        # SciPy drops the indices past the last offset without a word.
+        if len(matrix.indices) != (stored := file["indices"].size):
+            raise ValueError(f"indptr ends before the last of {stored} indices")
+
+
 def _read(path: Path) -> dict[str, Array]:
     with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
         arrays = {key: _array(file, key) for key in KEYS if key in file}
         if "format" in file:
             matrix = importlib.import_module("scipy.sparse").load_npz(path)
-            if matrix.format in ("csr", "csc", "bsr"):
-                matrix.check_format(full_check=True)
-                # SciPy drops the indices past the last offset without a word.
-                if len(matrix.indices) != len(file["indices"]):
-                    raise ValueError("indptr ends before the last of the indices")
+            check_offsets(matrix, file)
             # A stored zero is no edge, because some formats are filled up with them.
             matrix = (matrix != 0).tocsr()
             arrays |= {"indptr": matrix.indptr, "indices": matrix.indices}

@@ -54,11 +54,7 @@ def _npz(path: Path) -> "sparray":
             if len(shape) != 2:
                 raise ValueError(f"shape must count the rows and columns, but is {shape.tolist()}")
             matrix = sparse.csr_array((np.ones(len(indices), bool), indices, indptr), tuple(shape))
-        if matrix.format in ("csr", "csc", "bsr"):
-            matrix.check_format(full_check=True)
-            # SciPy drops the indices past the last offset without a word.
-            if len(matrix.indices) != file["indices"].size:
-                raise ValueError(f"indptr ends before the last of {file['indices'].size} indices")
+        importlib.import_module("examples.graph_file").check_offsets(matrix, file)
     # The zeros that fill up a block are no entries.
     return matrix != 0 if matrix.format == "bsr" else matrix
 
