@@ -42,7 +42,7 @@ def _vector(name: str, array: Array) -> Array:
     return array.ravel()
 
 
-def _integers(name: str, array: Array) -> Array:
+def whole_numbers(name: str, array: Array) -> Array:
     array = _vector(name, array)
     if array.dtype.kind not in "biuf" or not (np.isfinite(array) & (array == array // 1)).all():
         raise ValueError(f"{name} must hold whole numbers, but has other {array.dtype} values")
@@ -53,7 +53,7 @@ def _csr(
     file: Mapping[str, Array], prefix: str, shape: tuple[int, int]
 ) -> tuple[dict[str, Array], Array]:
     """The arrays of the distinct entries in order, and where each stored entry went."""
-    arrays = {key: _integers(key, file[key]) for key in (f"{prefix}indptr", f"{prefix}indices")}
+    arrays = {key: whole_numbers(key, file[key]) for key in (f"{prefix}indptr", f"{prefix}indices")}
     offsets, columns = arrays.values()
     try:
         if len(offsets) != shape[0] + 1:
@@ -71,7 +71,7 @@ def _csr(
 
 
 def _mask(name: str, array: Array, nodes: int) -> Array:
-    values = _integers(name, array)
+    values = whole_numbers(name, array)
     if len(values) == nodes and np.isin(values, (0, 1)).all():
         mask = values.astype(bool)
     elif array.dtype == bool or len(np.unique(values)) < len(values):
@@ -102,7 +102,7 @@ def _classes(y: Array, is_used: Array) -> Array:
     has_label = np.char.str_len(np.char.strip(y)) > 0 if is_text else y >= 0
     if len(lost := np.flatnonzero(is_used & ~has_label)):
         raise ValueError(f"node {lost[0]} is in a split, but its y is {y[lost[0]].item()!r}")
-    labels = y[is_used] if is_text else _integers("y", y[is_used])
+    labels = y[is_used] if is_text else whole_numbers("y", y[is_used])
     classes = np.zeros(nodes, np.int64)
     classes[is_used] = np.unique(labels, return_inverse=True)[1]
     return classes
@@ -139,7 +139,7 @@ def _read(path: Path) -> dict[str, Array]:
 
 
 def _checked(file: Mapping[str, Array]) -> dict[str, Array]:
-    shape = _integers("x_shape", file["x_shape"])
+    shape = whole_numbers("x_shape", file["x_shape"])
     if len(shape) != 2 or shape.min() < 1:
         raise ValueError(f"x_shape must count the nodes and the features, but is {shape.tolist()}")
     nodes, features = shape.tolist()

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 from numpy.lib.npyio import NpzFile
-from numpy.typing import NDArray
 
 from benchmarks.inputs.patterns import Sparsity
 
@@ -37,24 +36,19 @@ def _matrix_market(path: Path) -> "sparray":
     return scipy_io.mmread(io.StringIO(text))
 
 
-def _integers(file: NpzFile, key: str) -> NDArray[np.int64]:
-    array = file[key].ravel()
-    if array.dtype.kind not in "iuf" or (array % 1 != 0).any():
-        raise ValueError(f"{key} must hold whole numbers")
-    return np.asarray(array, np.int64)
-
-
 def _npz(path: Path) -> "sparray":
     sparse = importlib.import_module("scipy.sparse")
+    checks = importlib.import_module("examples.graph_file")
     with path.open("rb") as stream, NpzFile(stream) as file:
         if "format" in file:
             matrix = sparse.load_npz(path)
         else:
-            indices, indptr, shape = (_integers(file, k) for k in ("indices", "indptr", "shape"))
+            keys = "indices", "indptr", "shape"
+            indices, indptr, shape = (checks.whole_numbers(key, file[key]) for key in keys)
             if len(shape) != 2:
                 raise ValueError(f"shape must count the rows and columns, but is {shape.tolist()}")
             matrix = sparse.csr_array((np.ones(len(indices), bool), indices, indptr), tuple(shape))
-        importlib.import_module("examples.graph_file").check_offsets(matrix, file)
+        checks.check_offsets(matrix, file)
     # The zeros that fill up a block are no entries.
     return matrix != 0 if matrix.format == "bsr" else matrix
 
