@@ -92,6 +92,14 @@ def test_groups(device, dtype, lengths, heads, shuffles):
     check_groups(randn((counts.sum(), *heads), device, dtype, mean=2.0), counts, shuffles)
 
 
+@pytest.mark.parametrize("heads", [2, 34, 72])
+@pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: layout.__name__)
+def test_even_heads_of_16_bits(device, heads, layout):
+    """On a GPU the backward pass takes these heads in pairs, and the forward pass does not."""
+    counts = LENGTHS["skewed"]()
+    check_groups(layout(randn((counts.sum(), heads), device, torch.bfloat16, mean=2.0)), counts)
+
+
 @pytest.mark.parametrize("heads", [1, 2])
 @pytest.mark.parametrize("shuffles", [False, True])
 def test_a_huge_group_among_many(device, heads, shuffles):

@@ -1,7 +1,6 @@
 // The sizes of the tiles, and the choice of launches.
 #include <algorithm>
 
-#include "core/slice/registry.h"
 #include "core/slice/trace.h"
 #include "cuda/segment/tile_edges.cuh"
 

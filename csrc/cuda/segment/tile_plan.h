@@ -9,6 +9,7 @@
 // with their pieces in shared memory. Otherwise a later launch reads the pieces again.
 #pragma once
 
+#include "core/slice/registry.h"
 #include "cuda/common/engines.h"
 
 namespace gradops::cuda {
@@ -100,9 +101,15 @@ struct TilePlan {
   }
 };
 
-// Pairs of 16-bit heads share a lane, which halves the accesses to shared memory.
+// Pairs of 16-bit heads share a lane, which halves the accesses to shared memory. A formula that
+// only reduces gains little by that, and a maximum loses a third of its speed.
+constexpr int most_heads_per_lane(int element_bytes, bool maps) {
+  return element_bytes == 2 && maps ? 2 : 1;
+}
+
 inline int heads_per_lane(const SliceView& view) {
-  return size_of(view.input_type) == 2 && view.inner % 2 == 0 ? 2 : 1;
+  if (view.inner % 2 != 0) return 1;
+  return most_heads_per_lane(size_of(view.input_type), traits_of(view.formula).maps);
 }
 
 // `kernel` runs the view's formula, whose partial has `partial_bytes`.

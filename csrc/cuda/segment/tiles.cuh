@@ -1,7 +1,6 @@
 // The segment engine's kernel. tile_plan.h says how its blocks share the work.
 #pragma once
 
-#include "core/slice/registry.h"
 #include "cuda/segment/entering_group.cuh"
 
 namespace gradops::cuda {
@@ -154,7 +153,7 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 8 ? kTileBlocks * 2
 
 template <class F, class T>
 void run_tiles_of(const SegmentView& view, Context& context) {
-  constexpr int kPair = sizeof(T) == 2 ? 2 : 1;
+  constexpr int kPair = most_heads_per_lane(sizeof(T), F::kMaps);
   auto kernel = tiles_kernel<F, T, 1>;
   if (heads_per_lane(view.values) == 2) kernel = tiles_kernel<F, T, kPair>;
   launch_tiles(kernel, sizeof(Partial<F>), view, context);
