@@ -9,8 +9,8 @@ import torch
 transformers = pytest.importorskip("transformers")
 trl = pytest.importorskip("trl")
 peft = pytest.importorskip("peft")
+datasets = pytest.importorskip("datasets")
 
-import datasets  # noqa: E402
 import huggingface_hub  # noqa: E402
 import tokenizers  # noqa: E402
 from language_models import (  # noqa: E402
