@@ -42,9 +42,10 @@ def _vector(name: str, array: Array) -> Array:
     return array.ravel()
 
 
-def whole_numbers(name: str, array: Array) -> Array:
+def whole_numbers(name: str, array: Array, may_be_flags: bool = False) -> Array:
     array = _vector(name, array)
-    if array.dtype.kind not in "biuf" or not (np.isfinite(array) & (array == array // 1)).all():
+    kinds = "biuf" if may_be_flags else "iuf"
+    if array.dtype.kind not in kinds or not (np.isfinite(array) & (array == array // 1)).all():
         raise ValueError(f"{name} must hold whole numbers, but has other {array.dtype} values")
     return array.astype(np.int64)
 
@@ -71,7 +72,7 @@ def _csr(
 
 
 def _mask(name: str, array: Array, nodes: int) -> Array:
-    values = whole_numbers(name, array)
+    values = whole_numbers(name, array, may_be_flags=True)
     if len(values) == nodes and np.isin(values, (0, 1)).all():
         mask = values.astype(bool)
     elif array.dtype == bool or len(np.unique(values)) < len(values):
@@ -102,7 +103,7 @@ def _classes(y: Array, is_used: Array) -> Array:
     has_label = np.char.str_len(np.char.strip(y)) > 0 if is_text else y >= 0
     if len(lost := np.flatnonzero(is_used & ~has_label)):
         raise ValueError(f"node {lost[0]} is in a split, but its y is {y[lost[0]].item()!r}")
-    labels = y[is_used] if is_text else whole_numbers("y", y[is_used])
+    labels = y[is_used] if is_text else whole_numbers("y", y[is_used], may_be_flags=True)
     classes = np.zeros(nodes, np.int64)
     classes[is_used] = np.unique(labels, return_inverse=True)[1]
     return classes
